@@ -1,0 +1,1 @@
+"""Settings presets, shipped as `robustnets.conf`."""

@@ -1,0 +1,13 @@
+# Plain SGD with Nesterov momentum and a triangular schedule.
+name: sgd
+epochs: 5
+batch_size: 128
+lr: 0.1
+warmup: 0.2
+momentum: 0.9
+weight_decay: 0.0005
+label_smoothing: 0.0
+shift: 2
+flip: true
+adversary: none
+eps: 0

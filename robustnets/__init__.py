@@ -1,0 +1,49 @@
+"""Bootstrap replicates, weight laws, random ensembles, and a sound verdict on any random model."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from robustnets.data.loading import load_dataset as load_dataset
+    from robustnets.defense.ensemble import RandomEnsemble as RandomEnsemble
+    from robustnets.defense.files import load_model as load_model
+    from robustnets.defense.files import save_defense as save_defense
+    from robustnets.distribution.comparison import compare as compare
+    from robustnets.distribution.fitting import fit_laws as fit_laws
+    from robustnets.distribution.laws import load_laws as load_laws
+    from robustnets.errors import InputError as InputError
+    from robustnets.evaluation.evaluate import evaluate as evaluate
+    from robustnets.evaluation.evaluate import score as score
+    from robustnets.evaluation.verdict import Verdict as Verdict
+    from robustnets.reports.results import load_results as load_results
+    from robustnets.study.api import train as train
+    from robustnets.training.designs import load_resample as load_resample
+
+# Imported on first use, so that `--help` and serving never pay for the rest.
+_HOMES = {
+    "InputError": "errors",
+    "RandomEnsemble": "defense.ensemble",
+    "Verdict": "evaluation.verdict",
+    "compare": "distribution.comparison",
+    "evaluate": "evaluation.evaluate",
+    "fit_laws": "distribution.fitting",
+    "load_dataset": "data.loading",
+    "load_laws": "distribution.laws",
+    "load_model": "defense.files",
+    "load_resample": "training.designs",
+    "load_results": "reports.results",
+    "save_defense": "defense.files",
+    "score": "evaluation.evaluate",
+    "train": "study.api",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'robustnets' has no attribute {name!r}")
+    return getattr(import_module(f"robustnets.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

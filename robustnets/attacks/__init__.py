@@ -1,0 +1,1 @@
+"""Our adaptive attacks, and the bridge to torchattacks."""

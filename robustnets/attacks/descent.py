@@ -1,0 +1,103 @@
+"""Projected descent on the margin, for models whose gradient may be noisy."""
+
+from dataclasses import dataclass, fields
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from robustnets.attacks.ball import Ball
+from robustnets.attacks.target import Target, margins
+
+ANY_RIVAL = -1
+T = dict(beta=0.75, dbeta=0.5, tau=1.0, pw=1.0)
+
+
+@dataclass
+class Runs:
+    """Descents side by side, one a row."""
+
+    clean: Tensor
+    labels: Tensor
+    point: Tensor
+    rival: Tensor
+    """The class aimed at, or `ANY_RIVAL`."""
+    margin: Tensor
+    """The mean margin at `point` over draws; negative means fooled."""
+    noise: Tensor
+    """The standard deviation of that margin over draws."""
+    draws: Tensor
+    """How many draws each step takes."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: Tensor) -> "Runs":
+        return Runs(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    def __setitem__(self, rows: Tensor, runs: "Runs") -> None:
+        for field in fields(self):
+            getattr(self, field.name)[rows] = getattr(runs, field.name)
+
+
+Focus = Literal["mean", "unfooled", "boundary"]
+"""Which draws count in a gradient: all alike, those not yet fooled, or those nearest to changing their answer."""
+
+
+def descend(target: Target, ball: Ball, runs: Runs, steps: int, stride: float, focus: Focus = "mean", rough: bool = True) -> Runs:
+    """`runs` after `steps` momentum steps, whose length shrinks from `stride` times eps to nothing."""
+    result = runs[torch.arange(len(runs), device=runs.labels.device)]
+    for rows in torch.arange(len(runs), device=runs.labels.device).tensor_split(-(-len(runs) // target.batch) or 1):
+        if len(rows):
+            result[rows] = _descend(target, ball, runs[rows], steps, stride, focus, rough)
+    return result
+
+
+def _descend(target: Target, ball: Ball, runs: Runs, steps: int, stride: float, focus: Focus, rough: bool) -> Runs:
+    noisy = target.noisy_gradient
+    point, momentum = runs.point.clone(), torch.zeros_like(runs.point)
+    lowest = torch.full_like(runs.margin, torch.inf)
+    late = torch.zeros(3, len(runs), dtype=torch.float64, device=point.device)  # count, sum, sum of squares
+    takers = [(runs.draws > draw).nonzero()[:, 0] for draw in range(int(runs.draws.max()))]
+    for step in range(steps):
+        left = 1 - step / steps
+        momentum *= T["beta"] if noisy else T["dbeta"]
+        for rows in takers:
+            # The draws that count are singled out ever more sharply.
+            width = runs.noise[rows] * T["tau"] * (0.25 + left)
+            margin, gradient = margin_gradient(target, point[rows], runs.labels[rows], runs.rival[rows], focus, width, rough)
+            momentum.index_add_(0, rows, gradient)
+            if step >= steps // 2:
+                late[:, rows] += torch.stack([torch.ones_like(margin), margin, margin**2]).double().mean(2)
+        if not noisy:
+            better = margin.mean(1) < lowest
+            runs.point[better], lowest = point[better], torch.minimum(lowest, margin.mean(1))
+        point = ball.project(point - ball.eps * stride * left ** T["pw"] * ball.steepest(momentum), runs.clean)
+
+    mean = late[1] / late[0]
+    if noisy or margin.shape[1] > 1:
+        # So few draws can miss the spread, so the earlier estimate keeps a say.
+        variance = (late[2] - late[0] * mean**2).clamp(min=0) + 2 * runs.noise**2
+        runs.noise = (variance / (late[0] + 1)).sqrt().to(runs.noise)
+    if noisy:
+        runs.point = point
+    runs.margin = mean.to(runs.margin) if noisy else lowest
+    return runs
+
+
+def margin_gradient(target: Target, images: Tensor, labels: Tensor, rivals: Tensor, focus: Focus, width: Tensor, rough: bool) -> tuple[Tensor, Tensor]:
+    """One draw's margins (N, members), and the gradient of the margins over `rivals`, weighted by `focus`.
+
+    The margin is linear in the logits, so its gradient survives saturated outputs.
+    """
+    images = images.detach().requires_grad_()
+    logits = target.logits(images, rough)
+    margin = margins(logits, labels)
+    rows = torch.arange(len(images), device=images.device)
+    aimed = torch.where(rivals[:, None] == ANY_RIVAL, margin, logits[rows, :, labels] - logits[rows, :, rivals])
+    weight = torch.ones_like(margin)
+    if focus != "mean":
+        standing = (margin.detach() / width[:, None].clamp(min=1e-30)).clamp(-20, 20)
+        weight = standing.sigmoid() * ((-standing).sigmoid() if focus == "boundary" else 1)
+    (gradient,) = torch.autograd.grad(aimed, images, weight / target.spread)
+    return margin.detach(), gradient.nan_to_num_(0, 0, 0)

@@ -1,0 +1,1 @@
+"""Draws, the random ensemble, and its file."""

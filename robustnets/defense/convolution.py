@@ -1,0 +1,55 @@
+"""A convolution with other weights for every image."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_SMALL_PATCH = 128  # up to here a batched matrix product beats a grouped convolution
+
+
+def per_image_convolution(
+    convolve: Callable[..., Tensor],
+    inputs: Tensor,
+    weights: Tensor,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`convolve` on inputs (N, C, ...) and weights (N, filters, C / groups, ...), without a bias."""
+    if torch.is_autocast_enabled(inputs.device.type):
+        inputs = inputs.to(torch.get_autocast_dtype(inputs.device.type))
+    if inputs.ndim == 4 and groups == 1 and weights[0, 0].numel() <= _SMALL_PATCH and not isinstance(padding, str):
+        return _by_patches(inputs, weights, _pair(stride), _pair(padding), _pair(dilation))
+    count = len(inputs)
+    stacked = inputs.reshape(1, -1, *inputs.shape[2:])
+    outputs = convolve(stacked, weights.flatten(0, 1), None, stride, padding, dilation, groups * count)
+    outputs = outputs.reshape(count, -1, *outputs.shape[2:])
+    return _like(inputs, outputs)
+
+
+def _by_patches(inputs: Tensor, weights: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]) -> Tensor:
+    padded = functional.pad(inputs.contiguous(), [padding[1], padding[1], padding[0], padding[0]])
+    kernel = weights.shape[3:]
+    height, width = (padded.shape[2 + axis] - dilation[axis] * (kernel[axis] - 1) for axis in (0, 1))
+    shifted = [
+        padded[:, :, top : top + height : stride[0], left : left + width : stride[1]]
+        for top in range(0, kernel[0] * dilation[0], dilation[0])
+        for left in range(0, kernel[1] * dilation[1], dilation[1])
+    ]
+    patches = torch.stack(shifted, 2).flatten(1, 2).flatten(2)
+    outputs = torch.bmm(patches.mT, weights.flatten(2).mT)
+    return _like(inputs, outputs.unflatten(1, shifted[0].shape[2:]).permute(0, 3, 1, 2))
+
+
+def _like(inputs: Tensor, outputs: Tensor) -> Tensor:
+    """In the inputs' memory format, as a convolution's outputs are."""
+    last = inputs.ndim == 4 and inputs.stride(1) == 1
+    return outputs.contiguous(memory_format=torch.channels_last if last else torch.contiguous_format)
+
+
+def _pair(value: int | Sequence[int]) -> Sequence[int]:
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])

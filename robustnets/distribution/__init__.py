@@ -1,0 +1,1 @@
+"""Families, fitting laws to weights, and comparing groups of replicates."""

@@ -1,0 +1,61 @@
+"""Fitting laws to replicates."""
+
+from collections.abc import Iterable
+
+from robustnets.distribution.alignment import align
+from robustnets.distribution.centred import Spread
+from robustnets.distribution.choice import choose_law
+from robustnets.distribution.laws import FAMILIES, Laws
+from robustnets.distribution.networks import as_list, each_network
+from robustnets.distribution.summary import Summary, merge, sorted_values, summarise
+from robustnets.errors import InputError, require_choice
+from robustnets.storage.checkpoints import Weights
+
+_FOLDS = 5
+
+
+def fit_laws(
+    replicates: Iterable[Weights] | Weights, scope: str = "layer", family: str = "auto", reference: Weights | None = None
+) -> Laws:
+    """A law for every weight and bias tensor of `replicates`: files, modules or state dicts of one architecture.
+
+    Args:
+        scope: `layer` gives all of a tensor's weights one distribution. `weight` gives each its own
+            normal, and `filter` gives each filter a joint one; those need two replicates or more.
+        family: for `layer`, one of `FAMILIES`; `auto` chooses for each tensor.
+        reference: the network that `weight` and `filter` laws line up with and centre on. Without one,
+            they line up with the first replicate and centre on the replicates' mean.
+    """
+    require_choice("scope", scope, ("layer", "weight", "filter"))
+    require_choice("family", family, ("auto", *FAMILIES) if scope == "layer" else ("auto", "normal"))
+    listed = as_list(replicates)
+    return _layer_laws(listed, family) if scope == "layer" else _centred_laws(listed, scope, reference)
+
+
+def _layer_laws(replicates: list[Weights], family: str) -> Laws:
+    folds: dict[str, list[Summary]] = {}
+    shapes = {}
+    for number, network in enumerate(each_network(replicates)):
+        for name, tensor in network.parameters.items():
+            shapes[name] = tuple(tensor.shape)
+            summary, held = summarise(sorted_values(tensor)), folds.setdefault(name, [])
+            if number < _FOLDS:
+                held.append(summary)
+            else:
+                held[number % _FOLDS] = merge([held[number % _FOLDS], summary])
+    return Laws({name: choose_law(held, shapes[name], family) for name, held in folds.items()})
+
+
+def _centred_laws(replicates: list[Weights], scope: str, reference: Weights | None) -> Laws:
+    networks = each_network([replicates[0] if reference is None else reference, *replicates])
+    model = next(networks)
+    spreads = {name: Spread(tensor.shape, scope == "filter") for name, tensor in model.parameters.items()}
+    if len(replicates) == 1:  # the reference is then the second opinion
+        networks = iter([model, *networks])
+    for network in networks:
+        for name, tensor in align(network, model).items():
+            spreads[name].add(tensor)
+    if not any(spread.squares.any() for spread in spreads.values()) and len(replicates) == 1:
+        raise InputError(f"a {scope} law measures how networks differ, so it needs two; or use the layer scope")
+    centres = {} if reference is None else model.parameters
+    return Laws({name: spread.law(centres.get(name)) for name, spread in spreads.items()})

@@ -1,0 +1,1 @@
+"""Threats, scoring and checks."""

@@ -1,0 +1,143 @@
+"""The verdict: accuracy under each threat, with intervals and checks."""
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from robustnets.errors import InputError
+from robustnets.evaluation.estimates import Estimate, paired_difference
+from robustnets.quantities import format_eps
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True)
+class AttackResult:
+    source: str
+    """What the attack ran on: a threat, or `graybox_base` or `graybox_served`."""
+    attack: str
+    accuracy: Estimate
+    seconds: float
+    queries: int
+    """Answers and gradients that it asked for, over all images."""
+    gradients: int
+    distances: list[float | None] | None = None
+    """From a minimal attack, for each image: how far it went to fool most draws, or None if it did not."""
+    distance_norm: str | None = None
+
+    @property
+    def median_distance(self) -> float | None:
+        """Over the images that are right when clean; None if it fooled less than half of them."""
+        moved = sorted((d for d in self.distances or [] if d != 0), key=lambda d: (d is None, d))
+        return moved[(len(moved) - 1) // 2] if moved else None
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Verdict:
+    clean: Estimate
+    robust: Estimate
+    """The headline: for each image, the worst candidate of any threat."""
+    threats: dict[str, Estimate | str]
+    """For each threat its accuracy, or why it was skipped."""
+    graybox: dict[str, Estimate]
+    """The graybox threat's two parts: the attacker has the `base`, or an ensemble `served` before."""
+    attacks: list[AttackResult]
+    warnings: list[str]
+    """The checks that failed, and what was done about each."""
+    eps: float
+    norm: str
+    seed: int
+    random: bool
+    """Whether the model was seen to answer the same image differently."""
+    draws: int
+    """Fresh answers that scored each image."""
+    images_digest: str
+    seconds: float
+    queries: int
+    gradients: int
+    curve: list[tuple[float, Estimate]] = field(default_factory=list)
+    """Robust accuracy at each eps asked for."""
+    resubmitted: dict[int, Estimate] = field(default_factory=dict)
+    """Robust accuracy when the attacker may send an image this many times."""
+    adversarial: Tensor | None = None
+    """The images behind `robust`."""
+    undefended: "Verdict | None" = None
+    """The base's own verdict, where there is a base."""
+
+    @property
+    def per_image(self) -> Tensor:
+        """(N,): each image's chance of a right answer under attack. Its mean is `robust.value`."""
+        return torch.tensor(self.robust.per_image, dtype=torch.float64)
+
+    @property
+    def estimates(self) -> dict[str, Estimate]:
+        """Clean, each threat that ran, and robust."""
+        ran = {threat: found for threat, found in self.threats.items() if isinstance(found, Estimate)}
+        return {"clean": self.clean, **ran, "robust": self.robust}
+
+    def difference(self, other: "Verdict | None" = None) -> dict[str, Estimate]:
+        """This verdict less `other`, by default the undefended base's, paired by image, for what both hold."""
+        other = other or self.undefended
+        if other is None:
+            raise InputError("this verdict has no base; pass the verdict to compare it with")
+        if other.images_digest != self.images_digest:
+            raise InputError("a paired difference needs verdicts on the same images")
+        # Whoever has an undefended network has all of it.
+        theirs = {"graybox": other.estimates.get("whitebox")} | other.estimates
+        return {name: paired_difference(ours, found) for name, ours in self.estimates.items() if (found := theirs.get(name))}
+
+    @property
+    def table(self) -> "pandas.DataFrame":
+        """Accuracy by threat with its interval, and the gain over the base where there is one."""
+        import pandas
+
+        gains = self.difference() if self.undefended else {}
+        rows = {
+            name: {"accuracy": found.value, "low": found.low, "high": found.high}
+            | ({"gain": gain.value, "gain_low": gain.low, "gain_high": gain.high} if (gain := gains.get(name)) else {})
+            for name, found in self.estimates.items()
+        }
+        return pandas.DataFrame.from_dict(rows, orient="index").rename_axis("threat")
+
+    @property
+    def title(self) -> str:
+        kind = f"random, {self.draws} draws each" if self.random else "no randomness seen"
+        return f"{self.norm} eps {format_eps(self.eps)}, {len(self.clean.per_image)} images, {kind}"
+
+    def __repr__(self) -> str:
+        gains = self.difference() if self.undefended else {}
+        lines = [f"Verdict: {self.title}"]
+        for name, found in {"clean": self.clean, **self.threats, "robust": self.robust}.items():
+            gain = f"  {gains[name].in_points()} over the base" if name in gains else ""
+            lines.append(f"  {name:9}{'skipped: ' * isinstance(found, str)}{found!s:21}{gain}".rstrip())
+        return "\n".join(lines + [f"  ! {warning}" for warning in self.warnings])
+
+    def _repr_html_(self) -> str:
+        from html import escape
+
+        warnings = "".join(f"<li>{escape(warning)}</li>" for warning in self.warnings)
+        return f"<p><b>{self.title}</b></p>{self.table.to_html(float_format='{:.1%}'.format)}<ul>{warnings}</ul>"
+
+    def to_stored(self) -> dict[str, Any]:
+        """Plain data, without the images or the base's verdict."""
+        kept = {item.name: getattr(self, item.name) for item in fields(self) if item.name not in ("adversarial", "undefended")}
+        return asdict(Verdict(**kept)) | {"resubmitted": {str(k): asdict(v) for k, v in self.resubmitted.items()}}
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Verdict":
+        def estimate(held: dict[str, Any]) -> Estimate:
+            return Estimate(**held | {"per_image": tuple(held["per_image"])})
+
+        rebuilt: dict[str, Any] = {
+            "clean": estimate(stored["clean"]),
+            "robust": estimate(stored["robust"]),
+            "threats": {name: held if isinstance(held, str) else estimate(held) for name, held in stored["threats"].items()},
+            "graybox": {name: estimate(held) for name, held in stored["graybox"].items()},
+            "attacks": [AttackResult(**held | {"accuracy": estimate(held["accuracy"])}) for held in stored["attacks"]],
+            "curve": [(eps, estimate(held)) for eps, held in stored["curve"]],
+            "resubmitted": {int(tries): estimate(held) for tries, held in stored["resubmitted"].items()},
+        }
+        return cls(**stored | rebuilt)

@@ -1,0 +1,93 @@
+"""Device, precision and memory."""
+
+import ctypes
+import math
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from robustnets.errors import InputError
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    """`auto` is the GPU where there is one."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device={name}: torch sees {torch.cuda.device_count()} GPUs; use device=cpu or auto")
+    return device
+
+
+def device_of(model: nn.Module, default: torch.device) -> torch.device:
+    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), default)
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Whether bfloat16 is native. Emulated, it is many times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def pick_precision(name: str, device: torch.device) -> str:
+    """`fp32`, or mixed `bf16` or `fp16`; `auto` is the fastest on this device."""
+    if name != "auto":
+        return name
+    if has_fast_bf16(device):
+        return "bf16"
+    return "fp16" if device.type == "cuda" else "fp32"
+
+
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Eval mode inside the block; after it, each submodule is in the mode it was in."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def layout_for(model: nn.Module, images: Tensor) -> torch.memory_format:
+    """Channels-last, in which convolutions are fastest, unless the model cannot take it (it uses `.view`)."""
+    try:
+        with torch.no_grad(), eval_mode(model), torch.random.fork_rng([]):
+            model(images.clone(memory_format=torch.channels_last))
+    except RuntimeError:
+        return torch.contiguous_format
+    return torch.channels_last
+
+
+def rows_per_call(images: Tensor) -> int:
+    """How many images like these to give a model at once: enough to keep the device busy, and no more."""
+    values = 4096 * 3072 if images.device.type == "cuda" else 128 * 3072
+    return max(8, min(4096, values // max(1, math.prod(images.shape[1:]))))
+
+
+def keep_freed_memory() -> None:
+    """Let glibc reuse freed activations, which it would otherwise unmap and fault in again at each step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(trim_threshold, 1 << 30)
+
+
+def describe(device: torch.device) -> dict[str, Any]:
+    """Hardware and versions, recorded with every result."""
+    cpu = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+        "threads": torch.get_num_threads(),
+        "python": platform.python_version(),
+        **{name: version(name) for name in ("robustnets", "torch", "lightning", "torchattacks")},
+    }

@@ -1,0 +1,45 @@
+"""Inception v3 for 32x32 images, from torchvision's blocks."""
+
+from collections import OrderedDict
+from typing import Any
+
+from torch import nn
+
+from robustnets.models.layers import Normalize, scaled
+
+
+def inception_v3(width: float, classes: int, normalize: Normalize) -> nn.Module:
+    """All 94 convolutions under torchvision's names, without the auxiliary head.
+
+    The stem shrinks the image once instead of three times, so the blocks see grids of 15, 7 and 3.
+    On smaller grids the outer weights of a kernel would meet only padding, and never learn.
+    """
+    from torchvision.models import inception
+
+    def conv(before: int, after: int, **options: Any) -> nn.Module:
+        return inception.BasicConv2d(scaled(before, width), scaled(after, width), **options)
+
+    layers = OrderedDict(
+        normalize=normalize,
+        Conv2d_1a_3x3=inception.BasicConv2d(3, scaled(32, width), kernel_size=3, padding=1),
+        Conv2d_2a_3x3=conv(32, 32, kernel_size=3, padding=1),
+        Conv2d_2b_3x3=conv(32, 64, kernel_size=3, padding=1),
+        maxpool1=nn.MaxPool2d(3, stride=2),
+        Conv2d_3b_1x1=conv(64, 80, kernel_size=1),
+        Conv2d_4a_3x3=conv(80, 192, kernel_size=3, padding=1),
+        Mixed_5b=inception.InceptionA(192, 32, conv),
+        Mixed_5c=inception.InceptionA(256, 64, conv),
+        Mixed_5d=inception.InceptionA(288, 64, conv),
+        Mixed_6a=inception.InceptionB(288, conv),
+        Mixed_6b=inception.InceptionC(768, 128, conv),
+        Mixed_6c=inception.InceptionC(768, 160, conv),
+        Mixed_6d=inception.InceptionC(768, 160, conv),
+        Mixed_6e=inception.InceptionC(768, 192, conv),
+        Mixed_7a=inception.InceptionD(768, conv),
+        Mixed_7b=inception.InceptionE(1280, conv),
+        Mixed_7c=inception.InceptionE(2048, conv),
+        avgpool=nn.AdaptiveAvgPool2d(1),
+        flatten=nn.Flatten(),
+        fc=nn.Linear(scaled(2048, width), classes),
+    )
+    return nn.Sequential(layers)

@@ -1,0 +1,85 @@
+"""Checked settings, and numbers as people type them."""
+
+import difflib
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Annotated, Any, Self, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from robustnets.errors import InputError
+
+
+def parse_number(value: object, what: str = "the value") -> float:
+    """A finite float from a number or from text such as `8/255`."""
+    try:
+        if isinstance(value, str):
+            top, slash, bottom = value.partition("/")
+            return float(Fraction(float(top)) / Fraction(float(bottom) if slash else 1))
+        if not isinstance(value, bool):
+            return float(Fraction(float(value)))  # type: ignore[arg-type]
+    except (ValueError, TypeError, ZeroDivisionError, OverflowError):
+        pass
+    raise InputError(f"{what} must be a number or a fraction such as 8/255, not {value!r}")
+
+
+def parse_eps(value: object, norm: str) -> float:
+    """An attack's radius, for images in [0, 1]."""
+    eps = parse_number(value, "eps")
+    if eps < 0:
+        raise InputError(f"eps must be at least 0, not {eps:g}")
+    if norm == "linf" and eps > 1:
+        raise InputError(f"an L-infinity eps is at most 1, as images are in [0, 1]; did you mean {eps:g}/255?")
+    return eps
+
+
+def format_eps(eps: float) -> str:
+    levels = eps * 255
+    return f"{levels:.0f}/255" if 0 < levels < 255 and abs(levels - round(levels)) < 1e-6 else f"{eps:.4g}"
+
+
+def _no_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a whole number")
+    return value
+
+
+Number = Annotated[float, BeforeValidator(parse_number)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+Whole = Annotated[int, BeforeValidator(_no_bool), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_no_bool), Field(ge=1)]
+
+
+class Checked(BaseModel):
+    """A frozen group of settings that refuses unknown keys and values out of range."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], group: str = "") -> Self:
+        """Raises `InputError` with one line that names the first wrong setting and what it takes."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            faults = error.errors()
+        # A misspelt key also leaves the right one missing; the misspelling is the cause.
+        fault = next((fault for fault in faults if fault["type"] == "extra_forbidden"), faults[0])
+        path = [part for part in fault["loc"] if isinstance(part, str)]
+        name = ".".join(filter(None, [group, *path]))
+        if fault["type"] == "extra_forbidden":
+            owner: Any = cls
+            for part in path[:-1]:
+                annotation = owner.model_fields[part].annotation
+                owner = (get_args(annotation) or [annotation])[0]
+            raise InputError(unknown_key(name, list(owner.model_fields)))
+        cause = fault["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+        if isinstance(fault["input"], Mapping):
+            raise InputError(f"{name}: {cause}" if fault["type"] == "missing" else cause)
+        shown = f"{fault['input']:g}" if isinstance(fault["input"], float) else fault["input"]
+        raise InputError(f"{name}={shown}: {cause}")
+
+
+def unknown_key(name: str, keys: list[str]) -> str:
+    close = difflib.get_close_matches(name.rpartition(".")[2], keys, n=1)
+    hint = f" (did you mean {close[0]}?)" if close else ""
+    return f"unknown setting {name}{hint}; choose from {', '.join(keys)}"

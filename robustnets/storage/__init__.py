@@ -1,0 +1,1 @@
+"""Atomic files, format versions, and reading checkpoints."""

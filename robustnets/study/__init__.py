@@ -1,0 +1,1 @@
+"""The study's steps in order, and what is reused."""

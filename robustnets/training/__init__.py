@@ -1,0 +1,1 @@
+"""Recipes and Lightning modules; the only code that knows Lightning."""

@@ -1,0 +1,29 @@
+"""How a network is trained. The presets are in conf/recipe."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from robustnets.quantities import Checked, Count, Number, Share, Whole
+
+
+class Recipe(Checked):
+    name: str
+    epochs: Annotated[Count, Field(le=100_000)]
+    batch_size: Annotated[Count, Field(ge=2)]
+    lr: Annotated[Number, Field(gt=0)]
+    """SGD's peak rate. It rises linearly over the `warmup` share of the steps, then falls linearly to zero."""
+    warmup: Annotated[Share, Field(lt=1)]
+    momentum: Annotated[Share, Field(gt=0, lt=1)]
+    weight_decay: Annotated[Number, Field(ge=0)]
+    label_smoothing: Share
+    shift: Annotated[Whole, Field(le=16)]
+    """The largest random translation, in pixels."""
+    flip: bool
+    adversary: Literal["none", "fgsm"]
+    eps: Share
+    """The adversary's L-infinity radius."""
+
+    def schedule(self, done: float) -> float:
+        """The rate's multiplier once the share `done` of the steps is taken."""
+        return done / self.warmup if done < self.warmup else (1 - done) / (1 - self.warmup)

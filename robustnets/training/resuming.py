@@ -1,0 +1,34 @@
+"""The checkpoint from which an interrupted replicate goes on."""
+
+import hashlib
+import io
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins import CheckpointIO
+
+from robustnets.errors import InputError
+from robustnets.storage.atomic import write_atomic
+
+_HASH_BYTES = 32
+
+
+class VerifiedCheckpoints(CheckpointIO):
+    """Atomic and hashed. Lightning's own saves cross file systems and swallow some errors."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        buffer = io.BytesIO()
+        torch.save(checkpoint, buffer)
+        buffer.write(hashlib.sha256(buffer.getvalue()).digest())
+        write_atomic(Path(path), buffer.getbuffer())
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: Any = True) -> dict[str, Any]:
+        content = Path(path).read_bytes()
+        body, digest = content[:-_HASH_BYTES], content[-_HASH_BYTES:]
+        if hashlib.sha256(body).digest() != digest:
+            raise InputError(f"{path} is damaged; delete it, and this replicate starts again")
+        return torch.load(io.BytesIO(body), map_location="cpu", weights_only=True)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        Path(path).unlink(missing_ok=True)
