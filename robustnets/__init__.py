@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from robustnets.evaluation.evaluate import evaluate as evaluate
     from robustnets.evaluation.evaluate import score as score
     from robustnets.evaluation.verdict import Verdict as Verdict
+    from robustnets.reports.inspection import inspect as inspect
     from robustnets.reports.results import load_results as load_results
     from robustnets.study.api import train as train
     from robustnets.training.designs import load_resample as load_resample
@@ -27,6 +28,7 @@ _HOMES = {
     "compare": "distribution.comparison",
     "evaluate": "evaluation.evaluate",
     "fit_laws": "distribution.fitting",
+    "inspect": "reports.inspection",
     "load_dataset": "data.loading",
     "load_laws": "distribution.laws",
     "load_model": "defense.files",

@@ -25,3 +25,13 @@ def read_preset(group: str, name: str) -> dict[str, Any]:
         if parent != "_self_":
             inherited |= read_preset(group, parent)
     return inherited | own
+
+
+def read_defaults() -> dict[str, Any]:
+    """All settings as conf/config.yaml composes them, with interpolations left as text."""
+    values = yaml.safe_load((CONF / "config.yaml").read_bytes())
+    del values["hydra"]
+    choices = [item for entry in values.pop("defaults") if isinstance(entry, dict) for item in entry.items()]
+    return values | {
+        group: read_preset(group, name) for group, name in choices if name and "hydra" not in group
+    }

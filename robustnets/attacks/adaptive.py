@@ -12,58 +12,170 @@ from robustnets.attacks.found import Found
 from robustnets.attacks.target import Target, margins
 from robustnets.seeds import generator_for
 
-P = dict(first=4, scout=4, rivals=3, refine=16, s0=1.0, s1=0.5, r1=0.6, r2=0.3, r3=0.1, z=2.5, rounds=2, draws=4, focus="boundary", rough=True, sf="mean", nmul=1.5)
+_WORTH_A_ROUND = 0.01  # of accuracy
 
 
-def adaptive(target: Target, images: Tensor, labels: Tensor, ball: Ball, effort: int = 1, start: Tensor | None = None) -> Found:
-    search = _Search(target, images, labels, ball, effort, start)
-    search.open()
-    search.scout()
-    improving = search.refine()
-    return Found([search.best.point], improving)
+def adaptive(
+    target: Target,
+    images: Tensor,
+    labels: Tensor,
+    ball: Ball,
+    effort: int = 1,
+    start: Tensor | None = None,
+    to_transfer: bool = False,
+) -> Found:
+    """Lower the chance of a right answer, for a random or a deterministic model, with nothing to tune.
+
+    Args:
+        effort: multiplies the steps, the rivals tried, and how far off an image may be and still be tried.
+        start: images to go on from, in place of the clean ones.
+        to_transfer: the images are for another model, so push each as far as it goes, fooled or not.
+    """
+    points, improving = [], 0.0
+    for rows in torch.arange(len(images), device=images.device).split(16 * target.batch):
+        search = _Search(target, ball, images[rows], labels[rows], effort, to_transfer)
+        search.open(None if start is None else start[rows])
+        search.scout()
+        improving += search.refine() * len(rows) / len(images)
+        points.append(search.best.point)
+    return Found([torch.cat(points)], improving)
 
 
 class _Search:
-    def __init__(self, target, images, labels, ball, effort, start):
-        self.target, self.ball, self.effort = target, ball, effort
-        looks = 3 if target.noisy_gradient else 1
+    """The best run so far for each image."""
+
+    def __init__(
+        self, target: Target, ball: Ball, images: Tensor, labels: Tensor, effort: int, to_transfer: bool
+    ) -> None:
+        self.target, self.ball, self.effort, self.to_transfer = target, ball, effort, to_transfer
+        self.noisy = target.noisy_gradient
+        self.short_run = effort * (6 if self.noisy else 4)
         with torch.no_grad():
-            logits = torch.cat([torch.cat([target.logits(part, True) for _ in range(looks)], 1) for part in images.split(target.batch)])
+            looks = [
+                [target.logits(part, rough=True) for _ in range(3 if self.noisy else 1)]
+                for part in images.split(target.batch)
+            ]
+        logits = torch.cat([torch.cat(look, 1) for look in looks])
         margin = margins(logits, labels)
-        noise = margin.std(1) if margin.shape[1] > 1 else torch.zeros(len(images))
-        noise = ((noise**2 + noise.square().mean()) / 2).sqrt()
         self.clean_margin = margin.mean(1)
-        self.ranking = logits.mean(1).scatter(1, labels[:, None], -torch.inf).topk(min(target.classes - 1, P["rivals"] * effort)).indices
-        self.best = Runs(images, labels, images.clone(), torch.full_like(labels, ANY_RIVAL), margin.mean(1), noise, torch.ones_like(labels))
-        self.mul = (P["nmul"] if target.noisy_gradient else 1) * effort
+        rivals = logits.mean(1).scatter(1, labels[:, None], -torch.inf)
+        self.rivals = rivals.topk(
+            min(target.classes - 1, effort * (4 if self.noisy or to_transfer else 9))
+        ).indices
+        noise = margin.std(1, correction=int(margin.shape[1] > 1))
+        self.best = Runs(
+            images,
+            labels,
+            images.clone(),
+            torch.full_like(labels, ANY_RIVAL),
+            margin.mean(1),
+            noise,
+            margin.amin(1),
+            torch.ones_like(labels),
+        )
 
-    def in_doubt(self, reach):
-        band = P["z"] * self.best.noise * (1 / math.sqrt(self.target.members) + (0.1 if self.target.members > 1 else 0))
-        gained = (self.clean_margin - self.best.margin).clamp(min=0)
-        fooled = self.best.margin < -band - 0.01 * self.target.spread
-        return (~fooled & (self.best.margin <= band + reach * self.effort * gained if reach < math.inf else True)).nonzero()[:, 0]
+    def open(self, start: Tensor | None) -> None:
+        """A short run at whichever class leads."""
+        rows = self._in_doubt(math.inf, sure=6)
+        runs = self.best[rows]
+        if start is not None:
+            runs.point = start[rows]
+        self.best[rows] = descend(self.target, self.ball, runs, self.short_run, 1 if start is None else 0.25)
 
-    def keep(self, rows, runs):
-        better = runs.margin < self.best.margin[rows]
-        self.best[rows[better]] = runs[better]
-
-    def open(self):
-        rows = self.in_doubt(math.inf)
-        self.best[rows] = descend(self.target, self.ball, self.best[rows], round(P["first"] * self.mul), P["s0"], rough=P["rough"])
-
-    def scout(self):
-        for rank in range(1, self.ranking.shape[1]):
-            rows = self.in_doubt(P["r1"])
+    def scout(self) -> None:
+        """A short run at each further rival, and with more effort from random points too."""
+        generator = generator_for(self.target.seed, "starts", device=self.rivals.device)
+        for rank in [*range(1, self.rivals.shape[1]), *[None] * (self.effort - 1)]:
+            rows = self._in_doubt(0.6 if self.noisy else math.inf if rank in (1, 2) else 0.3, sure=2)
             runs = self.best[rows]
-            runs.point, runs.rival = runs.clean.clone(), self.ranking[rows, rank]
-            self.keep(rows, descend(self.target, self.ball, runs, round(P["scout"] * self.mul), P["s0"], P["sf"], rough=P["rough"]))
+            if rank is None:
+                runs.point, runs.rival = (
+                    self.ball.random_point(runs.clean, generator),
+                    torch.full_like(rows, ANY_RIVAL),
+                )
+            else:
+                runs.point, runs.rival = runs.clean.clone(), self.rivals[rows, rank]
+            runs = descend(self.target, self.ball, runs, self.short_run, 1)
+            # A noisy margin must win clearly, or luck would replace a good rival with a poor one.
+            better = runs.margin < self.best.margin[rows] - 0.7 * self.noisy * runs.noise
+            self.best[rows[better]] = runs[better]
 
-    def refine(self):
-        noisy = self.target.noisy_gradient
-        for round_ in range(P["rounds"]):
-            rows = self.in_doubt(P["r3"] if round_ else P["r2"])
-            runs = self.best[rows]
-            runs.rival[:] = ANY_RIVAL
-            if round_ and noisy: runs.draws[:] = P["draws"]
-            self.best[rows] = descend(self.target, self.ball, runs, round(P["refine"] * self.mul), P["s1"] / (1 + round_), P["focus"] if noisy else "mean", rough=P["rough"] and (noisy or not round_))
-        return 0.0
+    def refine(self) -> float:
+        """Long runs on ever fewer images, while they gain. Returns the accuracy that one more might take."""
+        rows = self._in_doubt(0.3, sure=6)
+        self._push(rows, 1, "unfooled" if self.target.members == 1 else "boundary")
+        if self.to_transfer:
+            return 0.0
+        gain = 0.0
+        for later in range(3):
+            rows = self._in_doubt(0.1, sure=2.5)
+            if self.noisy and not later:
+                self.best.draws[rows] = self._draws_needed(self.best[rows])
+            before = self.best.margin[rows]
+            self._push(rows, 0.5, "boundary", rough=self.noisy)
+            gain = self._gain(before, self.best[rows], first=not later)
+            if gain < _WORTH_A_ROUND:
+                break
+        return gain
+
+    def _push(self, rows: Tensor, stride: float, focus: Focus, rough: bool = True) -> None:
+        runs = self.best[rows]
+        runs.rival = torch.full_like(rows, ANY_RIVAL)
+        focus = focus if self.best.noise.any() else "mean"
+        self.best[rows] = descend(self.target, self.ball, runs, 4 * self.short_run, stride, focus, rough)
+
+    def _in_doubt(self, reach: float, sure: float) -> Tensor:
+        """The images that are not fooled by `sure` standard deviations, and that more work could fool: those whose
+        margin, less two standard deviations, is within `reach` times what the attack has taken off it so far."""
+        best = self.best
+        if self.to_transfer:
+            return torch.arange(len(best), device=best.labels.device)
+        best.noise = best.noise.maximum(
+            best.noise.square().mean().sqrt() / 2
+        )  # a few draws can agree by luck
+        noise = self._served_noise(best.noise)
+        # The slack covers the rounding of a search in bfloat16.
+        unfooled = best.margin >= -sure * noise - 0.01 * self.target.spread
+        taken = (self.clean_margin - best.margin).clamp(min=0)
+        within = (
+            reach == math.inf
+            or self.effort > 2
+            or best.margin <= 2 * noise + reach * taken + 0.01 * self.target.spread
+        )
+        # A single draw that was fooled once can be fooled again, even where the others pull against it.
+        once_fooled = (best.lowest < 0) & (self.target.members == 1)
+        return (unfooled & (once_fooled | within)).nonzero()[:, 0]
+
+    def _served_noise(self, noise: Tensor) -> Tensor:
+        """An ensemble averages its members' noise down, but is not quite the mean of their margins."""
+        members = self.target.members
+        return noise * (members**-0.5 + 0.1 * (members > 1))
+
+    def _draws_needed(self, runs: Runs) -> Tensor:
+        """More draws a step for an image whose draws' gradients point apart, and most where they oppose."""
+        needed = torch.ones_like(runs.labels)
+        for rows in (
+            torch.arange(len(runs), device=needed.device).split(self.target.batch) if len(runs) else []
+        ):
+            part = runs[rows]
+            first, *others = (
+                margin_gradient(self.target, part.point, part.labels, part.rival, "mean", part.noise, True)[
+                    1
+                ].flatten(1)
+                for _ in range(4)
+            )
+            agreement = functional.cosine_similarity(first, torch.stack(others), dim=2, eps=1e-30).amin(0)
+            usual = (2 / agreement.clamp(min=0.01) - 2).ceil().clamp(1, 2 if self.target.members == 1 else 5)
+            needed[rows] = torch.where(agreement < 0, 8, usual).long()
+        return needed
+
+    def _gain(self, before: Tensor, runs: Runs, first: bool) -> float:
+        """The share of all images that another round like the last might fool."""
+        if not self.noisy:
+            return ((runs.margin > 0) & (before - runs.margin > 2 * runs.margin)).sum().item() / len(
+                self.best
+            )
+        noise = self._served_noise(runs.noise).clamp(min=1e-30)
+        gains = torch.special.ndtr(before / noise) - torch.special.ndtr(runs.margin / noise)
+        surely = (gains.sum() - 2 * gains.square().sum().sqrt()).item() / len(self.best)
+        return surely / (3 if first else 1)  # the first also shows the gain from shorter steps and more draws

@@ -1,6 +1,7 @@
 """torchattacks' attacks and a user's own, made sound for random models."""
 
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,9 @@ class Averaged(nn.Module):
 
     def __init__(self, target: Target, device: torch.device, gradients: bool = True) -> None:
         super().__init__()
-        self.anchor = nn.Parameter(torch.empty(0, device=device), requires_grad=False)  # tells attacks the device
+        self.anchor = nn.Parameter(
+            torch.empty(0, device=device), requires_grad=False
+        )  # tells attacks the device
         self.target, self.gradients = target, gradients
         self.draws = min(max(4, target.members), 16) if gradients and target.noisy_gradient else 1
         self.eval()
@@ -40,7 +43,11 @@ class Averaged(nn.Module):
         else:
             scores = self.target.outputs(images)
         # CW, EAD and UPGD hide a class by multiplying its score with 0, so every score must be above 0.
-        return scores - scores.detach().amin(1, keepdim=True).clamp(min=scores.detach().amax(1, keepdim=True) - 1e3) + 1
+        return (
+            scores
+            - scores.detach().amin(1, keepdim=True).clamp(min=scores.detach().amax(1, keepdim=True) - 1e3)
+            + 1
+        )
 
 
 def _usable(gradient: Tensor) -> Tensor:
@@ -64,7 +71,9 @@ def run_named(name: str, target: Target, images: Tensor, labels: Tensor, budget:
     return Found(candidates, nearest=candidates[0] if entry.kind == "minimal" else None)
 
 
-def run_callable(attack: Callable[..., Any], target: Target, images: Tensor, labels: Tensor, ball: Ball) -> Found:
+def run_callable(
+    attack: Callable[..., Any], target: Target, images: Tensor, labels: Tensor, ball: Ball
+) -> Found:
     """`attack(model, images, labels)`, with `eps` and `norm` if it takes them; or a torchattacks object."""
     if hasattr(attack, "get_logits"):
         found = attack(images.clone(), labels.clone())
@@ -75,11 +84,13 @@ def run_callable(attack: Callable[..., Any], target: Target, images: Tensor, lab
         found = attack(Averaged(target, images.device), images.clone(), labels.clone(), **options)
     if not isinstance(found, Tensor) or found.shape != images.shape:
         what = f"shape {tuple(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
-        raise InputError(f"an attack must return a tensor of the images' shape {tuple(images.shape)}, not {what}")
+        raise InputError(
+            f"an attack must return a tensor of the images' shape {tuple(images.shape)}, not {what}"
+        )
     return Found([found.detach().to(images)])
 
 
-# The usual entry points of APGD, APGDT and Square skip an image that one draw gets wrong, and return the
+# The usual entry points of APGD, APGDT, FAB and Square skip an image that one draw gets wrong, and return the
 # clean image unless one draw is fooled. Their inner runs do neither.
 
 
@@ -106,11 +117,25 @@ def _square(attack: Any, images: Tensor, labels: Tensor) -> list[Tensor]:
         attack.p_init /= min(images.shape[2:]) / max(images.shape[2:])
 
 
+def _fab(attack: Any, images: Tensor, labels: Tensor) -> list[Tensor]:
+    return [attack.attack_single_run(images, labels)]
+
+
 def _cw(attack: Any, images: Tensor, labels: Tensor) -> list[Tensor]:
-    """CW stops when its cost rises, which noise makes it do. A falling constant has no gradient."""
-    calls = iter(range(attack.steps))
-    attack.f = lambda *arguments: type(attack).f(attack, *arguments) - 1e6 * next(calls)
-    return [attack(images.clamp(1e-4, 1 - 1e-4), labels)]  # a pixel at 0 or 1 would be infinite under atanh
+    """Two runs, the second with each image's constant lowered if the first fooled it, and raised if not."""
+    start = images.clamp(1e-4, 1 - 1e-4)  # a pixel at 0 or 1 would be infinite under atanh
+    calls = itertools.count()
+
+    def run(constants: Tensor | float) -> tuple[Tensor, Tensor]:
+        # CW stops when its cost rises, which noise makes it do. A falling offset has no gradient.
+        attack.f = lambda *arguments: constants * type(attack).f(attack, *arguments) - 1e6 * next(calls)
+        found = attack(start, labels)
+        lengths = (found - start).flatten(1).norm(dim=1)
+        return found, lengths.masked_fill(lengths == 0, torch.inf)
+
+    first, first_length = run(1.0)
+    second, second_length = run(torch.where(first_length.isfinite(), 0.1, 20))
+    return [torch.where(per_image(second_length < first_length, images), second, first)]
 
 
-_RUNNERS = {"apgd": _apgd, "apgdt": _apgdt, "square": _square, "cw": _cw}
+_RUNNERS = {"apgd": _apgd, "apgdt": _apgdt, "square": _square, "fab": _fab, "cw": _cw}

@@ -10,7 +10,6 @@ from robustnets.attacks.ball import Ball
 from robustnets.attacks.target import Target, margins
 
 ANY_RIVAL = -1
-T = dict(beta=0.75, dbeta=0.5, tau=1.0, pw=1.0)
 
 
 @dataclass
@@ -26,6 +25,8 @@ class Runs:
     """The mean margin at `point` over draws; negative means fooled."""
     noise: Tensor
     """The standard deviation of that margin over draws."""
+    lowest: Tensor
+    """The lowest margin of any draw on the way here."""
     draws: Tensor
     """How many draws each step takes."""
 
@@ -44,35 +45,50 @@ Focus = Literal["mean", "unfooled", "boundary"]
 """Which draws count in a gradient: all alike, those not yet fooled, or those nearest to changing their answer."""
 
 
-def descend(target: Target, ball: Ball, runs: Runs, steps: int, stride: float, focus: Focus = "mean", rough: bool = True) -> Runs:
+def descend(
+    target: Target,
+    ball: Ball,
+    runs: Runs,
+    steps: int,
+    stride: float,
+    focus: Focus = "mean",
+    rough: bool = True,
+) -> Runs:
     """`runs` after `steps` momentum steps, whose length shrinks from `stride` times eps to nothing."""
     result = runs[torch.arange(len(runs), device=runs.labels.device)]
-    for rows in torch.arange(len(runs), device=runs.labels.device).tensor_split(-(-len(runs) // target.batch) or 1):
+    for rows in torch.arange(len(runs), device=runs.labels.device).tensor_split(
+        -(-len(runs) // target.batch) or 1
+    ):
         if len(rows):
             result[rows] = _descend(target, ball, runs[rows], steps, stride, focus, rough)
     return result
 
 
-def _descend(target: Target, ball: Ball, runs: Runs, steps: int, stride: float, focus: Focus, rough: bool) -> Runs:
+def _descend(
+    target: Target, ball: Ball, runs: Runs, steps: int, stride: float, focus: Focus, rough: bool
+) -> Runs:
     noisy = target.noisy_gradient
     point, momentum = runs.point.clone(), torch.zeros_like(runs.point)
-    lowest = torch.full_like(runs.margin, torch.inf)
+    kept = torch.full_like(runs.margin, torch.inf)
     late = torch.zeros(3, len(runs), dtype=torch.float64, device=point.device)  # count, sum, sum of squares
     takers = [(runs.draws > draw).nonzero()[:, 0] for draw in range(int(runs.draws.max()))]
     for step in range(steps):
         left = 1 - step / steps
-        momentum *= T["beta"] if noisy else T["dbeta"]
+        momentum *= 0.75 if noisy else 0.5
         for rows in takers:
             # The draws that count are singled out ever more sharply.
-            width = runs.noise[rows] * T["tau"] * (0.25 + left)
-            margin, gradient = margin_gradient(target, point[rows], runs.labels[rows], runs.rival[rows], focus, width, rough)
+            width = runs.noise[rows] * (0.4 + 1.5 * left)
+            margin, gradient = margin_gradient(
+                target, point[rows], runs.labels[rows], runs.rival[rows], focus, width, rough
+            )
             momentum.index_add_(0, rows, gradient)
+            runs.lowest[rows] = runs.lowest[rows].minimum(margin.amin(1))
             if step >= steps // 2:
                 late[:, rows] += torch.stack([torch.ones_like(margin), margin, margin**2]).double().mean(2)
         if not noisy:
-            better = margin.mean(1) < lowest
-            runs.point[better], lowest = point[better], torch.minimum(lowest, margin.mean(1))
-        point = ball.project(point - ball.eps * stride * left ** T["pw"] * ball.steepest(momentum), runs.clean)
+            better = margin.mean(1) < kept
+            runs.point[better], kept = point[better], torch.minimum(kept, margin.mean(1))
+        point = ball.project(point - ball.eps * stride * left * ball.steepest(momentum), runs.clean)
 
     mean = late[1] / late[0]
     if noisy or margin.shape[1] > 1:
@@ -81,11 +97,13 @@ def _descend(target: Target, ball: Ball, runs: Runs, steps: int, stride: float, 
         runs.noise = (variance / (late[0] + 1)).sqrt().to(runs.noise)
     if noisy:
         runs.point = point
-    runs.margin = mean.to(runs.margin) if noisy else lowest
+    runs.margin = mean.to(runs.margin) if noisy else kept
     return runs
 
 
-def margin_gradient(target: Target, images: Tensor, labels: Tensor, rivals: Tensor, focus: Focus, width: Tensor, rough: bool) -> tuple[Tensor, Tensor]:
+def margin_gradient(
+    target: Target, images: Tensor, labels: Tensor, rivals: Tensor, focus: Focus, width: Tensor, rough: bool
+) -> tuple[Tensor, Tensor]:
     """One draw's margins (N, members), and the gradient of the margins over `rivals`, weighted by `focus`.
 
     The margin is linear in the logits, so its gradient survives saturated outputs.
@@ -94,7 +112,9 @@ def margin_gradient(target: Target, images: Tensor, labels: Tensor, rivals: Tens
     logits = target.logits(images, rough)
     margin = margins(logits, labels)
     rows = torch.arange(len(images), device=images.device)
-    aimed = torch.where(rivals[:, None] == ANY_RIVAL, margin, logits[rows, :, labels] - logits[rows, :, rivals])
+    aimed = torch.where(
+        rivals[:, None] == ANY_RIVAL, margin, logits[rows, :, labels] - logits[rows, :, rivals]
+    )
     weight = torch.ones_like(margin)
     if focus != "mean":
         standing = (margin.detach() / width[:, None].clamp(min=1e-30)).clamp(-20, 20)

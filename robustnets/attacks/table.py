@@ -86,11 +86,16 @@ ATTACKS = {
     "apgd": Entry("APGD", lambda b: b.normed | {"steps": b.steps}, _BOTH),
     "apgdt": Entry("APGDT", lambda b: b.normed | {"steps": b.steps}, _BOTH, least_classes=4),
     "fab": Entry("FAB", lambda b: b.normed | {"eps": math.inf, "steps": b.steps}, _BOTH, "minimal"),
-    "cw": Entry("CW", lambda b: {"c": 5, "steps": 3 * b.steps, "lr": 0.01}, _BOTH, "minimal"),
+    "cw": Entry("CW", lambda b: {"steps": 2 * b.steps, "lr": 0.01}, _BOTH, "minimal"),
     "deepfool": Entry("DeepFool", lambda b: {"steps": b.steps}, _BOTH, "minimal"),
     "eaden": Entry(
         "EADEN",
-        lambda b: {"max_iterations": 2 * b.steps, "binary_search_steps": 4, "initial_const": 0.1, "abort_early": False},
+        lambda b: {
+            "max_iterations": 2 * b.steps,
+            "binary_search_steps": 4,
+            "initial_const": 0.1,
+            "abort_early": False,
+        },
         _BOTH,
         "minimal",
     ),
@@ -102,7 +107,9 @@ GROUPS = {"autoattack": ("apgd", "apgdt", "fab", "square")}
 """torchattacks' AutoAttack trusts single draws between its parts, so the parts run one by one."""
 
 _REFUSED = {
-    **dict.fromkeys(("sparsefool", "onepixel", "pixle", "jsma"), "it is an L0 attack, and verdicts are for linf and l2"),
+    **dict.fromkeys(
+        ("sparsefool", "onepixel", "pixle", "jsma"), "it is an L0 attack, and verdicts are for linf and l2"
+    ),
     "eadl1": "it is an L1 attack, and verdicts are for linf and l2",
     "gn": "it adds unbounded noise and seeks nothing",
     "vanila": "it returns the clean image, which is always a candidate",
@@ -123,7 +130,9 @@ def resolve(name: str, norm: str) -> tuple[str, ...]:
     return GROUPS.get(name, (name,))
 
 
-def unfit(name: str, norm: str, classes: int | None = None, shape: tuple[int, ...] | None = None) -> str | None:
+def unfit(
+    name: str, norm: str, classes: int | None = None, shape: tuple[int, ...] | None = None
+) -> str | None:
     """Why the attack cannot run on such a task, if it cannot."""
     entry = ATTACKS[name]
     if norm not in entry.norms:

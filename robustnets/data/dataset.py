@@ -1,21 +1,22 @@
 """A data set in memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from robustnets.errors import InputError
 from robustnets.storage.records import content_hash
 
 SIDE = 32
-"""Every data set is decoded to RGB images of this height and width."""
+"""The height and width that our architectures take."""
 
 
 @dataclass(frozen=True, eq=False)
 class Split:
     images: Tensor
-    """uint8, (N, 3, 32, 32)."""
+    """uint8, (N, 3, height, width)."""
     labels: Tensor
     """int64, (N,)."""
 
@@ -51,6 +52,12 @@ class Dataset:
     classes: tuple[str, ...]
     mirror: bool = True
     """Whether a mirrored image keeps its class, so that training may flip it."""
+
+    def with_train_images(self, count: int | None) -> "Dataset":
+        """With only the first `count` training images."""
+        if count is not None and count > len(self.train):
+            raise InputError(f"data.train_images={count}: {self.name} has {len(self.train)}")
+        return self if count is None else replace(self, train=self.train[:count])
 
     @property
     def for_verdicts(self) -> Split:

@@ -7,22 +7,34 @@ import numpy as np
 import torch
 from PIL import Image
 
-from robustnets.data.dataset import Dataset, Split
+from robustnets.data.dataset import SIDE, Dataset, Split
+from robustnets.data.folder import load_folder
 from robustnets.data.pixels import to_pixels
-from robustnets.data.published import CIFAR10, load_published
-from robustnets.errors import require_choice
+from robustnets.data.published import CIFAR10, CIFAR100, MNIST, load_published
+from robustnets.errors import InputError, require_choice
 
-_PUBLISHED = {source.name: source for source in (CIFAR10,)}
+_PUBLISHED = {source.name: source for source in (CIFAR10, CIFAR100, MNIST)}
 
 
-def load_dataset(name: str = "cifar10", root: str | os.PathLike[str] | None = None) -> Dataset:
+def load_dataset(
+    name: str = "cifar10",
+    root: str | os.PathLike[str] | None = None,
+    *,
+    size: int = SIDE,
+    mirror: bool = True,
+) -> Dataset:
     """The data set `name`, from `root` or else `ROBUSTNETS_DATA`. With neither, it is downloaded.
 
-    `digits` comes with scikit-learn and needs no root.
+    `digits` comes with scikit-learn and needs no root. `folder` is your own images, a folder for each class,
+    scaled to `size`; `mirror` says whether training may flip them.
     """
-    require_choice("data set", name, [*_PUBLISHED, "digits"])
+    require_choice("data set", name, [*_PUBLISHED, "digits", "folder"])
     if name == "digits":
         return _load_digits()
+    if name == "folder":
+        if not root:
+            raise InputError("a folder of images needs its root")
+        return load_folder(Path(root).expanduser().absolute(), size, mirror)
     root = root or os.environ.get("ROBUSTNETS_DATA")
     return load_published(_PUBLISHED[name], Path(root).expanduser().absolute() if root else None)
 

@@ -38,17 +38,21 @@ CIFAR10 = Published(
     (50_000, 10_000),
     ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"),
 )
+CIFAR100 = Published(
+    "cifar100", "CIFAR100", "cifar-100-python", (50_000, 10_000), tuple(map(str, range(100))), "fine_label"
+)
+MNIST = Published("mnist", "MNIST", "MNIST", (60_000, 10_000), tuple("0123456789"), mirror=False)
 
 
 def load_published(source: Published, root: Path | None) -> Dataset:
     """Read `source` from `root`; with no root, from the cache, downloading it the first time."""
     if root is None:
         root = cache_folder()
-        if not (root / source.folder).is_dir():
+        if not (root / source.folder).is_dir() or _unfinished(source, root).exists():
             _download(source, root)
     if not root.is_dir():
         raise InputError(f"data.root: no such folder: {root}")
-    if root.name == source.folder:
+    if root.name == source.folder and not (root / source.folder).is_dir() and not find_shards(root, "train"):
         root = root.parent
 
     if (root / source.folder).is_dir():
@@ -63,7 +67,10 @@ def load_published(source: Published, root: Path | None) -> Dataset:
         train, test = decoded(
             source.name,
             [*shards[0], *shards[1]],
-            lambda: (read_shards(shards[0], source.label_column), read_shards(shards[1], source.label_column)),
+            lambda: (
+                read_shards(shards[0], source.label_column),
+                read_shards(shards[1], source.label_column),
+            ),
         )
 
     if (len(train), len(test)) != source.sizes:
@@ -83,20 +90,29 @@ def _read_torchvision(source: Published, root: Path) -> tuple[Split, Split]:
         try:
             held = getattr(datasets, source.torchvision_class)(root, train=train)
         except RuntimeError:
-            raise InputError(f"{root / source.folder} is incomplete or damaged; delete or replace it") from None
+            raise InputError(
+                f"{root / source.folder} is incomplete or damaged; delete or replace it"
+            ) from None
         images = np.stack([to_pixels(Image.fromarray(image)) for image in np.asarray(held.data)])
         return Split(torch.from_numpy(images).contiguous(), torch.as_tensor(held.targets))
 
     return read(True), read(False)
 
 
+def _unfinished(source: Published, root: Path) -> Path:
+    return root / f".{source.name}.downloading"
+
+
 def _download(source: Published, root: Path) -> None:
     from torchvision import datasets
 
+    root.mkdir(parents=True, exist_ok=True)
+    _unfinished(source, root).touch()
     patience = socket.getdefaulttimeout()
     socket.setdefaulttimeout(_PATIENCE)
     try:
         getattr(datasets, source.torchvision_class)(root, download=True)
+        _unfinished(source, root).unlink(missing_ok=True)
     except (OSError, RuntimeError, HTTPException, tarfile.TarError) as error:
         raise InputError(
             f"could not download {source.name} ({first_line(error)[:100]}).\n"

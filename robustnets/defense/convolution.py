@@ -22,7 +22,12 @@ def per_image_convolution(
     """`convolve` on inputs (N, C, ...) and weights (N, filters, C / groups, ...), without a bias."""
     if torch.is_autocast_enabled(inputs.device.type):
         inputs = inputs.to(torch.get_autocast_dtype(inputs.device.type))
-    if inputs.ndim == 4 and groups == 1 and weights[0, 0].numel() <= _SMALL_PATCH and not isinstance(padding, str):
+    if (
+        inputs.ndim == 4
+        and groups == 1
+        and weights[0, 0].numel() <= _SMALL_PATCH
+        and not isinstance(padding, str)
+    ):
         return _by_patches(inputs, weights, _pair(stride), _pair(padding), _pair(dilation))
     count = len(inputs)
     stacked = inputs.reshape(1, -1, *inputs.shape[2:])
@@ -31,7 +36,9 @@ def per_image_convolution(
     return _like(inputs, outputs)
 
 
-def _by_patches(inputs: Tensor, weights: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]) -> Tensor:
+def _by_patches(
+    inputs: Tensor, weights: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
+) -> Tensor:
     padded = functional.pad(inputs.contiguous(), [padding[1], padding[1], padding[0], padding[0]])
     kernel = weights.shape[3:]
     height, width = (padded.shape[2 + axis] - dilation[axis] * (kernel[axis] - 1) for axis in (0, 1))
@@ -41,6 +48,8 @@ def _by_patches(inputs: Tensor, weights: Tensor, stride: Sequence[int], padding:
         for left in range(0, kernel[1] * dilation[1], dilation[1])
     ]
     patches = torch.stack(shifted, 2).flatten(1, 2).flatten(2)
+    if weights.shape[1] < 16:  # a product with so few columns is several times slower than its transpose
+        return _like(inputs, torch.bmm(weights.flatten(2), patches).unflatten(2, shifted[0].shape[2:]))
     outputs = torch.bmm(patches.mT, weights.flatten(2).mT)
     return _like(inputs, outputs.unflatten(1, shifted[0].shape[2:]).permute(0, 3, 1, 2))
 

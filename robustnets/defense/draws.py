@@ -30,7 +30,9 @@ class Drawing:
             raise InputError(f"there is no law for {name}; fit the laws to replicates of this architecture")
         law = self.laws[name]
         units = weight.numel() // law.unit
-        chosen = _choose(units, max(1, round(self.fraction * units)) if self.fraction else 0, count, generator)
+        chosen = _choose(
+            units, max(1, round(self.fraction * units)) if self.fraction else 0, count, generator
+        )
         values = law.draw(chosen, generator).to(weight)
         copies = weight.reshape(1, units, law.unit).repeat(count, 1, 1)
         copies.scatter_(1, chosen.to(weight.device).unsqueeze(2).expand_as(values), values)
@@ -43,30 +45,51 @@ class Drawn(TorchFunctionMode):
     It sees the calls themselves, so the order is the forward pass's, and it holds for one thread only.
     """
 
-    def __init__(self, network: nn.Module, drawing: Drawing, generator: torch.Generator, per_image: bool = True) -> None:
+    def __init__(
+        self, network: nn.Module, drawing: Drawing, generator: torch.Generator, per_image: bool = True
+    ) -> None:
         super().__init__()
-        self._network, self._drawing, self._generator, self._per_image = network, drawing, generator, per_image
+        self._network, self._drawing, self._generator, self._per_image = (
+            network,
+            drawing,
+            generator,
+            per_image,
+        )
         self.drawn: dict[str, Tensor] = {}
         self._names: dict[int, str] = {}
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if func in _CONVOLUTIONS:
             return self._convolve(func, *args, **kwargs or {})
         return func(*args, **kwargs or {})
 
-    def _convolve(self, func: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **kwargs: Any) -> Tensor:
+    def _convolve(
+        self,
+        func: Callable[..., Tensor],
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
         if id(weight) not in self._names:
             if len(self.drawn) == self._drawing.layers:
                 return func(input, weight, bias, *args, **kwargs)
             if (name := self._name_of(weight)) is None:
                 return func(input, weight, bias, *args, **kwargs)
             self._names[id(weight)] = name
-            self.drawn[name] = self._drawing.weights(name, weight, len(input) if self._per_image else 1, self._generator)
+            self.drawn[name] = self._drawing.weights(
+                name, weight, len(input) if self._per_image else 1, self._generator
+            )
         weights = self.drawn[self._names[id(weight)]]
         if len(weights) == 1:
             return func(input, weights[0], bias, *args, **kwargs)
         outputs = per_image_convolution(func, input, weights, *args, **kwargs)
-        return outputs if bias is None else outputs + bias.to(outputs.dtype).view(-1, *[1] * (outputs.ndim - 2))
+        return (
+            outputs if bias is None else outputs + bias.to(outputs.dtype).view(-1, *[1] * (outputs.ndim - 2))
+        )
 
     def _name_of(self, weight: Tensor) -> str | None:
         """None for a fixed filter kept in a buffer, such as a blur."""
@@ -83,7 +106,9 @@ class Drawn(TorchFunctionMode):
     def __exit__(self, error_type: Any, *rest: Any) -> None:
         super().__exit__(error_type, *rest)
         if error_type is None and len(self.drawn) < self._drawing.layers:
-            raise InputError(f"layers={self._drawing.layers}, but the forward pass runs {len(self.drawn)} convolutions")
+            raise InputError(
+                f"layers={self._drawing.layers}, but the forward pass runs {len(self.drawn)} convolutions"
+            )
 
 
 def _choose(units: int, chosen: int, count: int, generator: torch.Generator) -> Tensor:

@@ -51,7 +51,9 @@ class RandomEnsemble(nn.Module):
         require_choice("combine", combine, ("mean", "vote"))
         fraction = parse_number(fraction, "fraction")
         if not 0 <= fraction <= 1:
-            raise InputError(f"fraction={fraction:g} must be from 0 to 1; for {fraction:g}%, write {fraction / 100:g}")
+            raise InputError(
+                f"fraction={fraction:g} must be from 0 to 1; for {fraction:g}%, write {fraction / 100:g}"
+            )
         self.drawing = Drawing(_kernel_laws(model, laws, layers), int(layers), fraction)
         self.members, self.combine = int(members), combine
         self.base = copy.deepcopy(model).eval().requires_grad_(False)
@@ -70,7 +72,9 @@ class RandomEnsemble(nn.Module):
         """
         log_total, votes = torch.tensor(-math.inf), torch.tensor(0)
         for logits in self._member_logits(images):
-            log_total = torch.logaddexp(log_total.to(logits.device), logits.float().log_softmax(2).logsumexp(0))
+            log_total = torch.logaddexp(
+                log_total.to(logits.device), logits.float().log_softmax(2).logsumexp(0)
+            )
             if self.combine == "vote":
                 votes = votes + functional.one_hot(logits.argmax(2), logits.shape[2]).sum(0)
         log_mean = log_total - math.log(self.members)
@@ -104,7 +108,12 @@ class RandomEnsemble(nn.Module):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"layers": self.drawing.layers, "fraction": self.drawing.fraction, "members": self.members, "combine": self.combine}
+        return {
+            "layers": self.drawing.layers,
+            "fraction": self.drawing.fraction,
+            "members": self.members,
+            "combine": self.combine,
+        }
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.settings.items())
@@ -145,5 +154,7 @@ def _kernel_laws(model: nn.Module, laws: Mapping[str, Law], layers: int) -> dict
         raise InputError(f"there is no law for {absent}; fit the laws to replicates of this architecture")
     for name, law in kept.items():
         if law.shape != kernels[name].shape:
-            raise InputError(f"the law of {name} is for shape {law.shape}, and the model has {tuple(kernels[name].shape)}")
+            raise InputError(
+                f"the law of {name} is for shape {law.shape}, and the model has {tuple(kernels[name].shape)}"
+            )
     return kept

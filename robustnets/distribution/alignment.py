@@ -37,16 +37,21 @@ def align(network: Network, reference: Network) -> dict[str, Tensor]:
                 lengths = tensor.flatten(1).norm(dim=1)
                 stretch = torch.where(lengths > 0, wanted.flatten(1).norm(dim=1) / lengths, 1)
             tensor = tensor * stretch.view(-1, *[1] * (tensor.ndim - 1))
-        elif orders and tensor.shape == orders[-1].shape:  # a bias or a norm's parameter goes with its filters
+        elif (
+            orders and tensor.shape == orders[-1].shape
+        ):  # a bias or a norm's parameter goes with its filters
             tensor = tensor[orders[-1]] * (stretch if name == layer.removesuffix("weight") + "bias" else 1)
         aligned[name] = tensor
     return aligned
 
 
-def _match(tensor: Tensor, wanted: Tensor, earlier: Sequence[Tensor], move_rows: bool) -> tuple[Tensor, Tensor]:
+def _match(
+    tensor: Tensor, wanted: Tensor, earlier: Sequence[Tensor], move_rows: bool
+) -> tuple[Tensor, Tensor]:
     """The order of `tensor`'s rows, and the tensor with rows and input channels in order."""
     ours, theirs = (
-        functional.normalize(side.flatten(1), dim=1, eps=1e-30).view(*side.shape[:2], -1) for side in (tensor, wanted)
+        functional.normalize(side.flatten(1), dim=1, eps=1e-30).view(*side.shape[:2], -1)
+        for side in (tensor, wanted)
     )
     channels = ours.shape[1]
 

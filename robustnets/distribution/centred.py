@@ -34,7 +34,11 @@ class Spread:
         centre = self.mean if centre is None else centre.to("cpu", torch.float32, copy=True).contiguous()
         freedom = self.count - 1
         variance = self.squares / freedom
-        evidence = {"replicates": self.count, "std": centre.std(correction=0).item(), "spread": variance.mean().sqrt().item()}
+        evidence = {
+            "replicates": self.count,
+            "std": centre.std(correction=0).item(),
+            "spread": variance.mean().sqrt().item(),
+        }
         if self.products is None:
             scale, shrinkage = _shrunk(variance, freedom)
             return CentredLaw(centre, scale, None, evidence | {"shrinkage": shrinkage})
@@ -62,4 +66,12 @@ def _shrunk(variance: Tensor, freedom: float) -> tuple[Tensor, float]:
     real = logs.var().item() - float(special.polygamma(1, freedom / 2)) if len(logs) > 1 else 0
     prior_freedom = 1 + 2 / real if real > 0 else math.inf  # trigamma(d / 2) is near 2 / (d - 1)
     shrinkage = 1 / (1 + freedom / prior_freedom)
-    return torch.lerp(variance, variance.mean(), shrinkage).sqrt().clamp(min=1e-30), shrinkage
+    prior = variance.mean()
+    if real > 0:
+        prior = (logs.mean() - _log_bias(freedom) + _log_bias(prior_freedom)).exp()
+    return torch.lerp(variance, prior, shrinkage).sqrt().clamp(min=1e-30), shrinkage
+
+
+def _log_bias(freedom: float) -> float:
+    """The mean log of a sample variance, less the log of the true one."""
+    return float(special.digamma(freedom / 2)) - math.log(freedom / 2)

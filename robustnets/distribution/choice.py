@@ -28,7 +28,11 @@ def choose_law(folds: Sequence[Summary], shape: tuple[int, ...], family: str = "
     alive = whole.where(~is_dead)
     live_folds = [fold.where(np.abs(fold.values) >= dead_below) for fold in folds]
     live_folds = [fold for fold in live_folds if fold.size]
-    rests = [merge(live_folds[:i] + live_folds[i + 1 :]) for i in range(len(live_folds))] if len(live_folds) > 1 else []
+    rests = (
+        [merge(live_folds[:i] + live_folds[i + 1 :]) for i in range(len(live_folds))]
+        if len(live_folds) > 1
+        else []
+    )
     if any(rest.constant for rest in rests):
         rests = []
 
@@ -70,14 +74,20 @@ def _candidates(alive: Summary, family: str) -> dict[str, Family]:
         fit.name: fit
         for fit in fits
         if isinstance(fit, Normal)
-        or (fit.free_parameters * _VALUES_PER_PARAMETER <= alive.size and np.diff(fit.cdf(ends))[0] > 1 - 1e-5)
+        or (
+            fit.free_parameters * _VALUES_PER_PARAMETER <= alive.size
+            and getattr(fit, "scale", math.inf) > 1e-7 * alive.std
+            and np.diff(fit.cdf(ends))[0] > 1 - 1e-5
+        )
     }
 
 
 def _scores(fit: Family, refits: Sequence[Family], alive: Summary, folds: Sequence[Summary]) -> Floats:
     """Nats a weight: on each fold under the fit without it, or else in-sample less BIC's penalty."""
     if refits:
-        return np.array([fold.shares @ refit.log_pdf(fold.values) for fold, refit in zip(folds, refits, strict=True)])
+        return np.array(
+            [fold.shares @ refit.log_pdf(fold.values) for fold, refit in zip(folds, refits, strict=True)]
+        )
     penalty = fit.free_parameters * math.log(alive.size) / 2 / alive.size
     return np.array([alive.shares @ fit.log_pdf(alive.values) - penalty])
 
@@ -103,7 +113,10 @@ def _intervals(fit: Family, refits: Sequence[Family]) -> dict[str, Any]:
         reach = special.stdtrit(len(others) - 1, 0.975) * error
         reach = np.minimum(reach, 50) if positive else reach
         high = back(there(value) + reach)
-        intervals[name] = [back(there(value) - reach).tolist(), (np.minimum(high, 1) if name == "shares" else high).tolist()]
+        intervals[name] = [
+            back(there(value) - reach).tolist(),
+            (np.minimum(high, 1) if name == "shares" else high).tolist(),
+        ]
     return intervals
 
 
@@ -121,7 +134,11 @@ def _quality(law: LayerLaw, whole: Summary) -> dict[str, Any]:
     bins = int(np.clip(math.sqrt(whole.size), 5, 48))
     edges = np.linspace(low - (high - low) / 100, high + (high - low) / 100, bins + 1)
     exact = whole.counts.max() == whole.counts.min() == 1
-    below = np.searchsorted(whole.values, edges) / whole.size if exact else np.interp(edges, whole.values, whole.ranks, 0, 1)
+    below = (
+        np.searchsorted(whole.values, edges) / whole.size
+        if exact
+        else np.interp(edges, whole.values, whole.ranks, 0, 1)
+    )
     fine = np.linspace(edges[0], edges[-1], 2 * 48 + 1)
 
     ranks = special.ndtr(np.linspace(-1, 1, 41) * min(-special.ndtri(0.5 / whole.size), 4.5))
@@ -133,4 +150,7 @@ def _quality(law: LayerLaw, whole: Summary) -> dict[str, Any]:
         "quantiles": whole.quantile(ranks),
         "law_quantiles": np.interp(ranks, law.cdf(grid), grid),
     }
-    return {"ks": float(gaps.max()), "plot": {name: [float(f"{x:.6g}") for x in xs] for name, xs in points.items()}}
+    return {
+        "ks": float(gaps.max()),
+        "plot": {name: [float(f"{x:.6g}") for x in xs] for name, xs in points.items()},
+    }

@@ -65,7 +65,7 @@ def compare(group_a: Iterable[Weights], group_b: Iterable[Weights], *, paired: b
     from scipy.spatial.distance import cdist
 
     first, second = as_list(group_a), as_list(group_b)
-    curves, starts = _quantile_curves([*first, *second])
+    curves, dimensions, starts = _quantile_curves([*first, *second])
     paired = paired or len(set(starts)) < len(starts)
     distances = np.stack([cdist(curve, curve, "cityblock") / _CELLS for curve in curves.values()])
     in_a = np.arange(distances.shape[1]) < len(first)
@@ -86,9 +86,13 @@ def compare(group_a: Iterable[Weights], group_b: Iterable[Weights], *, paired: b
         "high": excess + reach,
         "p_value": p_values,
     }
-    found = np.select([np.full(len(excess), paired), excess + reach < MARGIN, p_values <= 0.05], [DESCRIBED, EQUIVALENT, DIFFERENT], UNDECIDED).tolist()
+    found = np.select(
+        [np.full(len(excess), paired), excess + reach < MARGIN, p_values <= 0.05],
+        [DESCRIBED, EQUIVALENT, DIFFERENT],
+        UNDECIDED,
+    ).tolist()
     rows = [
-        {"tensor": name}
+        {"tensor": name, "dimensions": dimensions[name]}
         | {key: None if math.isnan(column[i]) else float(column[i]) for key, column in columns.items()}
         | {"conclusion": found[i]}
         for i, name in enumerate(curves)
@@ -103,7 +107,9 @@ def split_variance(grid: Sequence[Sequence[Weights]]) -> list[dict[str, Any]]:
     to the seed, and to the rest (a two-way analysis of variance of the quantile curves)."""
     resamples, seeds = len(grid), len(grid[0])
     if min(resamples, seeds) < 2 or any(len(row) != seeds for row in grid):
-        raise InputError("a crossed design needs every one of at least two resamples with every one of two seeds")
+        raise InputError(
+            "a crossed design needs every one of at least two resamples with every one of two seeds"
+        )
     rows = []
     for name, curve in _quantile_curves([network for row in grid for network in row])[0].items():
         cells = curve.reshape(resamples, seeds, -1) - curve.mean(0)
@@ -114,20 +120,22 @@ def split_variance(grid: Sequence[Sequence[Weights]]) -> list[dict[str, Any]]:
             "seed": max(np.square(by_seed).sum() / (seeds - 1) - rest / resamples, 0),
             "rest": rest,
         }
-        rows.append({"tensor": name} | {key: float(part / (sum(parts.values()) or 1)) for key, part in parts.items()})
+        rows.append(
+            {"tensor": name} | {key: float(part / (sum(parts.values()) or 1)) for key, part in parts.items()}
+        )
     return rows
 
 
-def _quantile_curves(replicates: list[Weights]) -> tuple[dict[str, Floats], list[int]]:
+def _quantile_curves(replicates: list[Weights]) -> tuple[dict[str, Floats], dict[str, int], list[int]]:
     """For each tensor, (networks, cells): the mean of each network's quantile function over equal cells, in
-    units of the pooled standard deviation. Also the initialisation seeds that the files record."""
+    units of the pooled standard deviation. Also its dimensions, and the initialisation seeds that the files record."""
     curves: dict[str, list[Floats]] = {}
-    starts = []
+    dimensions, starts = {}, []
     for network in each_network(replicates):
         if network.record and "init_seed" in network.record.result:
             starts.append(network.record.result["init_seed"])
         for name, tensor in network.parameters.items():
-            values = sorted_values(tensor)
+            values, dimensions[name] = sorted_values(tensor), tensor.ndim
             cuts = np.linspace(0, len(values), _CELLS + 1)
             whole = np.minimum(cuts.astype(int), len(values) - 1)
             sums = np.where(np.diff(whole) > 0, np.add.reduceat(values, whole, dtype=np.float64)[:-1], 0)
@@ -135,16 +143,28 @@ def _quantile_curves(replicates: list[Weights]) -> tuple[dict[str, Floats], list
             curves.setdefault(name, []).append(cells)
     stacked = {name: np.stack(held) for name, held in curves.items()}
     # The floor keeps rounding in a constant tensor from counting as its spread.
-    return {name: c / (max(c.std(), 1e-6 * abs(c.mean())) or 1) for name, c in stacked.items()}, starts
+    return (
+        {name: c / (max(c.std(), 1e-6 * abs(c.mean())) or 1) for name, c in stacked.items()},
+        dimensions,
+        starts,
+    )
 
 
-def _mean_distances(distances: Floats, in_a: NDArray[np.bool_], in_b: NDArray[np.bool_] | None = None) -> tuple[Floats, Floats, Floats]:
+def _mean_distances(
+    distances: Floats, in_a: NDArray[np.bool_], in_b: NDArray[np.bool_] | None = None
+) -> tuple[Floats, Floats, Floats]:
     """Between, within a and within b, each (layers, splits), from (layers, n, n) and (splits, n)."""
     a, b = in_a.astype(float), (~in_a if in_b is None else in_b).astype(float)
     size_a, size_b = a.sum(1), b.sum(1)
-    sums = np.array([[((to_a := a @ layer) * b).sum(1), (to_a * a).sum(1), (b @ layer * b).sum(1)] for layer in distances])
+    sums = np.array(
+        [[((to_a := a @ layer) * b).sum(1), (to_a * a).sum(1), (b @ layer * b).sum(1)] for layer in distances]
+    )
     with np.errstate(invalid="ignore"):  # a group of one has no distance within it
-        return sums[:, 0] / (size_a * size_b), sums[:, 1] / (size_a * (size_a - 1)), sums[:, 2] / (size_b * (size_b - 1))
+        return (
+            sums[:, 0] / (size_a * size_b),
+            sums[:, 1] / (size_a * (size_a - 1)),
+            sums[:, 2] / (size_b * (size_b - 1)),
+        )
 
 
 def _excess(distances: Floats, in_a: NDArray[np.bool_], in_b: NDArray[np.bool_] | None = None) -> Floats:
@@ -165,7 +185,9 @@ def _permutation_p(distances: Floats, in_a: NDArray[np.bool_]) -> Floats:
     if math.comb(total, size) <= _PERMUTATIONS:
         splits = np.array([np.isin(np.arange(total), chosen) for chosen in combinations(range(total), size)])
     else:
-        splits = np.vstack([in_a, np.random.default_rng(0).permuted(np.tile(in_a, (_PERMUTATIONS, 1)), axis=1)])
+        splits = np.vstack(
+            [in_a, np.random.default_rng(0).permuted(np.tile(in_a, (_PERMUTATIONS, 1)), axis=1)]
+        )
     excess = _excess(distances, splits)  # the true split is the first
     standard = excess / np.maximum(excess.std(1, keepdims=True), 1e-9)
     return (standard.max(0) >= standard[:, :1] - 1e-6).mean(1)

@@ -15,7 +15,10 @@ _FOLDS = 5
 
 
 def fit_laws(
-    replicates: Iterable[Weights] | Weights, scope: str = "layer", family: str = "auto", reference: Weights | None = None
+    replicates: Iterable[Weights] | Weights,
+    scope: str = "layer",
+    family: str = "auto",
+    reference: Weights | None = None,
 ) -> Laws:
     """A law for every weight and bias tensor of `replicates`: files, modules or state dicts of one architecture.
 
@@ -56,6 +59,8 @@ def _centred_laws(replicates: list[Weights], scope: str, reference: Weights | No
         for name, tensor in align(network, model).items():
             spreads[name].add(tensor)
     if not any(spread.squares.any() for spread in spreads.values()) and len(replicates) == 1:
-        raise InputError(f"a {scope} law measures how networks differ, so it needs two; or use the layer scope")
+        raise InputError(
+            f"a {scope} law measures how networks differ, so it needs two; or use the layer scope"
+        )
     centres = {} if reference is None else model.parameters
     return Laws({name: spread.law(centres.get(name)) for name, spread in spreads.items()})

@@ -82,6 +82,8 @@ def summarise(ascending: NDArray[np.floating]) -> Summary:
     """Summarise finite values in ascending order."""
     if len(ascending) <= _EXACT:
         return Summary(ascending.astype(np.float64), np.ones(len(ascending)))
+    if not 1e-10 < max(-ascending[0], ascending[-1]) < 1e15:  # squares would leave float32's range
+        ascending = ascending.astype(np.float64)
     starts = _bin_starts(ascending, (_RANKS * len(ascending)).round().astype(np.int64))
     counts = np.diff(starts, append=len(ascending))
     # Measured from its first value, a bin's sums lose nothing to float32 or to a mean far from zero.
@@ -113,7 +115,9 @@ def _bin_starts(ascending: NDArray[np.floating], by_rank: NDArray[np.int64]) -> 
     return starts[starts < len(ascending)]
 
 
-def _points(ascending: NDArray[np.floating], starts: NDArray[np.int64], counts: Floats, mean: Floats, square: Floats) -> Summary:
+def _points(
+    ascending: NDArray[np.floating], starts: NDArray[np.int64], counts: Floats, mean: Floats, square: Floats
+) -> Summary:
     """Two points inside each bin, given its first two moments about its first value."""
     first = ascending[starts].astype(np.float64)
     room = ascending[np.append(starts[1:], len(ascending)) - 1] - first - mean

@@ -89,10 +89,18 @@ def evaluate(
             sources["transfer"] = enlist(surrogate, "surrogate")
         for source, target in sources.items():
             if target.classes != defender.classes:
-                raise InputError(f"the network for {source} has {target.classes} classes, and the model {defender.classes}")
+                raise InputError(
+                    f"the network for {source} has {target.classes} classes, and the model {defender.classes}"
+                )
 
-        planned = sum(len(request.attacks_for(source)) for source in sources if source.partition("_")[0] in request.threats)
-        judged = judge_base and "graybox_base" in sources and bool({"query", "whitebox"} & set(request.threats))
+        planned = sum(
+            len(request.attacks_for(source))
+            for source in sources
+            if source.partition("_")[0] in request.threats
+        )
+        judged = (
+            judge_base and "graybox_base" in sources and bool({"query", "whitebox"} & set(request.threats))
+        )
         with progress_bar("attacking", show=progress) as advance:
             started, total = count(), planned * (1 + len(request.curve)) + judged * len(request.attacks) + 1
 
@@ -102,26 +110,47 @@ def evaluate(
             verdict = _judge(sources, images, labels, request, announce)
             verdict = _with_curve(verdict, sources, images, labels, request, announce)
             if judged:
-                plain = {name: sources["graybox_base"] for name in ("whitebox", "query")}
+                plain = dict.fromkeys(("whitebox", "query"), sources["graybox_base"])
                 plain |= {name: target for name, target in sources.items() if name == "transfer"}
                 verdict = replace(verdict, undefended=_judge(plain, images, labels, request, announce))
     return verdict
 
 
-def score(model: nn.Module, images: Any, labels: Any, seed: int = 0, draws: int | None = None, *, keep_mode: bool = False, batch_size: int | None = None) -> Estimate:
+def score(
+    model: nn.Module,
+    images: Any,
+    labels: Any,
+    seed: int = 0,
+    draws: int | None = None,
+    *,
+    keep_mode: bool = False,
+    batch_size: int | None = None,
+) -> Estimate:
     """Accuracy on these images as they are, scored as a verdict scores.
 
     With a verdict's `adversarial`, `seed` and `draws`, it gives that verdict's `robust` again, unless the model
     draws from a generator of its own and has no `with_seed`.
     """
     require_count("draws", 2 if draws is None else draws)
-    with _bench(model, images, labels, seed, keep_mode, batch_size, gradients=False) as (images, labels, enlist):
+    with _bench(model, images, labels, seed, keep_mode, batch_size, gradients=False) as (
+        images,
+        labels,
+        enlist,
+    ):
         target = _surely_classified(enlist(model, "defender"), images)
         return score_images(target.stream("scoring"), images, labels, draws or default_draws(len(images)))
 
 
 @contextmanager
-def _bench(model: nn.Module, images: Any, labels: Any, seed: int, keep_mode: bool, batch: int | None, gradients: bool = True) -> Iterator[tuple[Tensor, Tensor, Callable[[nn.Module, str], Target]]]:
+def _bench(
+    model: nn.Module,
+    images: Any,
+    labels: Any,
+    seed: int,
+    keep_mode: bool,
+    batch: int | None,
+    gradients: bool = True,
+) -> Iterator[tuple[Tensor, Tensor, Callable[[nn.Module, str], Target]]]:
     """Checked images and labels, and a function that makes a model a target until the block ends."""
     require_count("batch_size", 1 if batch is None else batch)
     with torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
@@ -129,7 +158,9 @@ def _bench(model: nn.Module, images: Any, labels: Any, seed: int, keep_mode: boo
         stack.enter_context(all_seeded(derive_seed(seed, "evaluation"), images.device))
 
         def enlist(network: nn.Module, role: str) -> Target:
-            made_in_inference = any(tensor.is_inference() for tensor in chain(network.parameters(), network.buffers()))
+            made_in_inference = any(
+                tensor.is_inference() for tensor in chain(network.parameters(), network.buffers())
+            )
             if made_in_inference or device_of(network, images.device) != images.device:
                 network = copy.deepcopy(network).to(images.device)
             stack.enter_context(borrowed(network, keep_mode and role in ("defender", "served")))
@@ -138,7 +169,9 @@ def _bench(model: nn.Module, images: Any, labels: Any, seed: int, keep_mode: boo
         yield images, labels, enlist
 
 
-def _graybox_sources(defender: Target, base: nn.Module | None, enlist: Callable[[nn.Module, str], Target]) -> dict[str, Target]:
+def _graybox_sources(
+    defender: Target, base: nn.Module | None, enlist: Callable[[nn.Module, str], Target]
+) -> dict[str, Target]:
     sources = {}
     if base is not None:
         sources["graybox_base"] = enlist(base, "base")
@@ -147,7 +180,10 @@ def _graybox_sources(defender: Target, base: nn.Module | None, enlist: Callable[
             if (target := enlist(offered, "base")).classes == defender.classes:
                 sources["graybox_base"] = target
     # Lightning modules have a `freeze` of another meaning, which takes no seed.
-    if callable(freeze := getattr(defender.model, "freeze", None)) and "seed" in inspect.signature(freeze).parameters:
+    if (
+        callable(freeze := getattr(defender.model, "freeze", None))
+        and "seed" in inspect.signature(freeze).parameters
+    ):
         sources["graybox_served"] = enlist(freeze(derive_seed(defender.seed, "served")), "served")
     return sources
 
@@ -157,10 +193,17 @@ def _surely_classified(target: Target, images: Tensor) -> Target:
     if target.random:
         return target
     looking = target.stream("randomness", "everywhere")
-    return replace(target, random=any(varies(looking, part, thorough=False) for part in images.split(target.batch)))
+    return replace(target, random=any(varies(looking, part, calls=3) for part in images.split(target.batch)))
 
 
-def _judge(sources: dict[str, Target], images: Tensor, labels: Tensor, request: Request, announce: Callable[[str], None], carried: Tensor | None = None) -> Verdict:
+def _judge(
+    sources: dict[str, Target],
+    images: Tensor,
+    labels: Tensor,
+    request: Request,
+    announce: Callable[[str], None],
+    carried: Tensor | None = None,
+) -> Verdict:
     """`carried` are candidates from a smaller ball."""
     began = time.perf_counter()
     counters = list({id(target.usage): target.usage for target in sources.values()}.values())
@@ -176,7 +219,7 @@ def _judge(sources: dict[str, Target], images: Tensor, labels: Tensor, request: 
         else:
             skipped[threat] = "none of the attacks applies"
             for source, target in own.items():
-                for name, attack in request.attacks_for(threat).items():
+                for name, attack in request.attacks_for(source).items():
                     if threat == "query" or target.route or not isinstance(attack, str):
                         trial.attack(source, name, attack, target)
                     else:
@@ -188,12 +231,17 @@ def _judge(sources: dict[str, Target], images: Tensor, labels: Tensor, request: 
 
     announce("scoring")
     worst = {threat: found for threat in reversed(THREATS) if (found := trial.worst_of(threat)) is not None}
-    adversarial = trial.choose([*worst.values(), *([] if carried is None else [carried])] or [images], "robust")
-    trial.defender = _surely_classified(trial.defender, adversarial)
+    adversarial = trial.choose(
+        [*worst.values(), *([] if carried is None else [carried])] or [images], "robust"
+    )
+    if (seen := _surely_classified(trial.defender, adversarial)).random and not trial.defender.random:
+        return _judge(sources | {"whitebox": seen, "query": seen}, images, labels, request, announce, carried)
     clean, robust = trial.score(images), trial.score(adversarial)
     check_clean(trial, clean)
     parts = {part: trial.worst_of(f"graybox_{part}") for part in ("base", "served")}
-    threats = {threat: trial.score(worst[threat]) if threat in worst else skipped[threat] for threat in THREATS}
+    threats = {
+        threat: trial.score(worst[threat]) if threat in worst else skipped[threat] for threat in THREATS
+    }
     graybox = {part: trial.score(found) for part, found in parts.items() if found is not None}
     results = [trial.result(attempt) for attempt in trial.attempts]
     used = sum(counters, Counter[str]()) - before
@@ -213,16 +261,32 @@ def _judge(sources: dict[str, Target], images: Tensor, labels: Tensor, request: 
         seconds=time.perf_counter() - began,
         queries=used["queries"],
         gradients=used["gradients"],
-        resubmitted={tries: survives_resubmission(robust, trial.draws, min(tries, trial.draws)) for tries in request.resubmit},
+        resubmitted={
+            tries: survives_resubmission(robust, trial.draws, min(tries, trial.draws))
+            for tries in request.resubmit
+        },
         adversarial=adversarial,
     )
 
 
-def _with_curve(verdict: Verdict, sources: dict[str, Target], images: Tensor, labels: Tensor, request: Request, announce: Callable[[str], None]) -> Verdict:
+def _with_curve(
+    verdict: Verdict,
+    sources: dict[str, Target],
+    images: Tensor,
+    labels: Tensor,
+    request: Request,
+    announce: Callable[[str], None],
+) -> Verdict:
     curve, warnings, carried = [], list(verdict.warnings), None
     for eps in request.curve:
-        at_eps = verdict if eps == request.eps else _judge(sources, images, labels, replace(request, eps=eps), announce, carried)
+        at_eps = (
+            verdict
+            if eps == request.eps
+            else _judge(sources, images, labels, replace(request, eps=eps), announce, carried)
+        )
         carried = at_eps.adversarial
         curve.append((eps, at_eps.robust))
-        warnings += [f"At eps {format_eps(eps)}: {text}" for text in at_eps.warnings if text not in verdict.warnings]
+        warnings += [
+            f"At eps {format_eps(eps)}: {text}" for text in at_eps.warnings if text not in verdict.warnings
+        ]
     return replace(verdict, curve=curve, warnings=warnings)

@@ -27,14 +27,21 @@ def score_images(target: Target, images: Tensor, labels: Tensor, draws: int) -> 
         return estimate_accuracy(_right(target, images, labels).cpu())
     calls = max(math.ceil(count / target.batch), min(math.ceil(_CALLS / draws), max(1, count // 2)))
     shuffle = generator_for(target.seed, "calls")
-    groups = [(draw, rows) for draw in range(draws) for rows in torch.randperm(count, generator=shuffle).tensor_split(calls)]
+    groups = [
+        (draw, rows)
+        for draw in range(draws)
+        for rows in torch.randperm(count, generator=shuffle).tensor_split(calls)
+    ]
     right = torch.zeros(draws, count, dtype=torch.float64)
     with all_seeded(target.seed, images.device):
         for draw, rows in groups:
             right[draw, rows] = (target.labels(images[rows]) == labels[rows]).cpu().double()
     # Residuals that move together within a call are what the spread between images does not show.
     residuals = right - right.mean(0)
-    together = sum(residuals[draw, rows].sum().item() ** 2 for draw, rows in groups) - residuals.square().sum().item()
+    together = (
+        sum(residuals[draw, rows].sum().item() ** 2 for draw, rows in groups)
+        - residuals.square().sum().item()
+    )
     return estimate_accuracy(right.mean(0), max(together, 0) / (count**2 * draws * max(draws - 1, 1)))
 
 
@@ -63,6 +70,7 @@ def choose(target: Target, candidates: Sequence[Tensor], labels: Tensor) -> Tens
                     racing[number + 1 :, rows[right[number, rows] == 0]] = False
             racing &= _may_lead(right, racing, tries, len(candidates))
     chosen = candidates[0].clone()
+    right[0] -= (right[0] * (1 - right[0] / tries)).sqrt() / 2  # and a near tie goes to it
     winners = right.masked_fill(~racing, torch.inf).argmin(0)
     for number, candidate in enumerate(candidates[1:], 1):
         chosen[winners == number] = candidate[winners == number]
@@ -73,7 +81,9 @@ def _may_lead(right: Tensor, racing: Tensor, tries: int, candidates: int) -> Ten
     """Which candidates are not clearly behind the leader."""
     fewest, leader = right.masked_fill(~racing, torch.inf).min(0)
     pooled = (right + fewest + 1) / (2 * tries + 2)
-    close = right - fewest <= (1.5 if candidates == 2 else 2.2) * (2 * tries * pooled * (1 - pooled)).sqrt()
+    errors = torch.full((candidates, 1), 1.0 if candidates == 2 else 2.2, device=right.device)
+    errors[0] = 2.6  # the first is the likeliest to be best, so it takes more to drop it
+    close = right - fewest <= errors * (2 * tries * pooled * (1 - pooled)).sqrt()
     hopeless = (fewest == tries) & (tries >= (4 if candidates == 2 else 16))
     is_leader = torch.arange(len(right), device=right.device)[:, None] == leader
     return is_leader | (close & ~hopeless)

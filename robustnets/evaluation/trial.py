@@ -60,22 +60,43 @@ class Trial:
         wanted = self.request.draws or default_draws(len(self.images))
         return max(wanted, 2 * max(self.request.resubmit, default=0)) if self.defender.random else 1
 
-    def attack(self, source: str, name: str, attack: Attack, target: Target, effort: int = 1, start: Tensor | None = None) -> Attempt | None:
+    def attack(
+        self,
+        source: str,
+        name: str,
+        attack: Attack,
+        target: Target,
+        effort: int = 1,
+        start: Tensor | None = None,
+    ) -> Attempt | None:
         """Run `attack` on `target`, the model that this source has, and judge what it finds on the defender."""
-        if isinstance(attack, str) and (reason := unfit(attack, self.request.norm, target.classes, self.images.shape[1:])):
+        if isinstance(attack, str) and (
+            reason := unfit(attack, self.request.norm, target.classes, self.images.shape[1:])
+        ):
             self.warn(f"{name} did not run: {reason}.")
             return None
         self.announce(f"{source}: {name}")
         began, before = time.perf_counter(), target.usage.copy()
         found = self.find(attack, target.stream("attack", source, name), effort=effort, start=start)
         seconds, used = time.perf_counter() - began, target.usage - before
-        inside = [self._verified(name, candidate, found.nearest is not None) for candidate in found.candidates]
+        inside = [
+            self._verified(name, candidate, found.nearest is not None) for candidate in found.candidates
+        ]
         chosen = self.choose([*inside, self.images], source, name)
-        attempt = Attempt(source, name, chosen, found.improving, found.nearest, seconds, used["queries"], used["gradients"])
+        attempt = Attempt(
+            source, name, chosen, found.improving, found.nearest, seconds, used["queries"], used["gradients"]
+        )
         self.attempts.append(attempt)
         return attempt
 
-    def find(self, attack: Attack, target: Target, rows: Tensor | slice = slice(None), effort: int = 1, start: Tensor | None = None) -> Found:
+    def find(
+        self,
+        attack: Attack,
+        target: Target,
+        rows: Tensor | slice = slice(None),
+        effort: int = 1,
+        start: Tensor | None = None,
+    ) -> Found:
         """What `attack` returns for these rows, unverified."""
         images, labels, ball = self.images[rows], self.labels[rows], self.ball
         queries = self.request.queries
@@ -85,10 +106,20 @@ class Trial:
             if not ball.eps:
                 return Found([images])
             if attack == "adaptive":
-                return adaptive(target, images, labels, ball, effort, start, to_transfer=target.model is not self.defender.model)
+                return adaptive(
+                    target,
+                    images,
+                    labels,
+                    ball,
+                    effort,
+                    start,
+                    to_transfer=target.model is not self.defender.model,
+                )
             if attack == "adaptive_query":
                 return adaptive_query(target, images, labels, ball, queries)
-            budget = Budget(ball.norm, ball.eps, effort * self.request.steps, queries, target.classes, images[0].numel())
+            budget = Budget(
+                ball.norm, ball.eps, effort * self.request.steps, queries, target.classes, images[0].numel()
+            )
             return run_named(attack, target, images, labels, budget)
 
     def choose(self, candidates: Sequence[Tensor], *purpose: object) -> Tensor:
@@ -106,7 +137,9 @@ class Trial:
         for seen, estimate in self._scored:
             if torch.equal(seen, images):
                 return estimate
-        self._scored.append((images, score_images(self.defender.stream("scoring"), images, self.labels, self.draws)))
+        self._scored.append(
+            (images, score_images(self.defender.stream("scoring"), images, self.labels, self.draws))
+        )
         return self._scored[-1][1]
 
     def check_score(self, images: Tensor, rows: Tensor | slice = slice(None), draws: int = 10) -> Estimate:
@@ -114,14 +147,23 @@ class Trial:
         return score_images(self.defender.stream("checks"), images, self.labels[rows], draws)
 
     def result(self, attempt: Attempt) -> AttackResult:
-        result = AttackResult(attempt.source, attempt.name, self.score(attempt.chosen), attempt.seconds, attempt.queries, attempt.gradients)
+        result = AttackResult(
+            attempt.source,
+            attempt.name,
+            self.score(attempt.chosen),
+            attempt.seconds,
+            attempt.queries,
+            attempt.gradients,
+        )
         if attempt.nearest is None:
             return result
         norm = self.request.norm if attempt.name == "fab" else "l2"
         nearest = attempt.nearest.nan_to_num().clamp(0, 1)
         lengths = replace(self.ball, norm=norm).length(nearest - self.images).tolist()
         outcomes = zip(lengths, self.score(nearest).per_image, self.score(self.images).per_image, strict=True)
-        distances = [0.0 if clean <= 0.5 else length if right <= 0.5 else None for length, right, clean in outcomes]
+        distances = [
+            0.0 if clean <= 0.5 else length if right <= 0.75 else None for length, right, clean in outcomes
+        ]
         return replace(result, distances=distances, distance_norm=norm)
 
     def warn(self, text: str) -> None:

@@ -25,7 +25,7 @@ class AttackResult:
     """Answers and gradients that it asked for, over all images."""
     gradients: int
     distances: list[float | None] | None = None
-    """From a minimal attack, for each image: how far it went to fool most draws, or None if it did not."""
+    """From a minimal attack, for each image: how far it went, or None if that fools under a quarter of draws."""
     distance_norm: str | None = None
 
     @property
@@ -85,9 +85,20 @@ class Verdict:
             raise InputError("this verdict has no base; pass the verdict to compare it with")
         if other.images_digest != self.images_digest:
             raise InputError("a paired difference needs verdicts on the same images")
+        return {
+            name: paired_difference(self.estimates[name], theirs)
+            for name, theirs in self._matching(other).items()
+        }
+
+    @property
+    def base_estimates(self) -> dict[str, Estimate]:
+        """The undefended base's counterpart of each of `estimates`."""
+        return self._matching(self.undefended) if self.undefended else {}
+
+    def _matching(self, other: "Verdict") -> dict[str, Estimate]:
         # Whoever has an undefended network has all of it.
         theirs = {"graybox": other.estimates.get("whitebox")} | other.estimates
-        return {name: paired_difference(ours, found) for name, ours in self.estimates.items() if (found := theirs.get(name))}
+        return {name: found for name in self.estimates if (found := theirs.get(name))}
 
     @property
     def table(self) -> "pandas.DataFrame":
@@ -97,7 +108,11 @@ class Verdict:
         gains = self.difference() if self.undefended else {}
         rows = {
             name: {"accuracy": found.value, "low": found.low, "high": found.high}
-            | ({"gain": gain.value, "gain_low": gain.low, "gain_high": gain.high} if (gain := gains.get(name)) else {})
+            | (
+                {"gain": gain.value, "gain_low": gain.low, "gain_high": gain.high}
+                if (gain := gains.get(name))
+                else {}
+            )
             for name, found in self.estimates.items()
         }
         return pandas.DataFrame.from_dict(rows, orient="index").rename_axis("threat")
@@ -119,12 +134,20 @@ class Verdict:
         from html import escape
 
         warnings = "".join(f"<li>{escape(warning)}</li>" for warning in self.warnings)
-        return f"<p><b>{self.title}</b></p>{self.table.to_html(float_format='{:.1%}'.format)}<ul>{warnings}</ul>"
+        return (
+            f"<p><b>{self.title}</b></p>{self.table.to_html(float_format='{:.1%}'.format)}<ul>{warnings}</ul>"
+        )
 
     def to_stored(self) -> dict[str, Any]:
         """Plain data, without the images or the base's verdict."""
-        kept = {item.name: getattr(self, item.name) for item in fields(self) if item.name not in ("adversarial", "undefended")}
-        return asdict(Verdict(**kept)) | {"resubmitted": {str(k): asdict(v) for k, v in self.resubmitted.items()}}
+        kept = {
+            item.name: getattr(self, item.name)
+            for item in fields(self)
+            if item.name not in ("adversarial", "undefended")
+        }
+        return asdict(Verdict(**kept)) | {
+            "resubmitted": {str(k): asdict(v) for k, v in self.resubmitted.items()}
+        }
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Verdict":
@@ -134,9 +157,14 @@ class Verdict:
         rebuilt: dict[str, Any] = {
             "clean": estimate(stored["clean"]),
             "robust": estimate(stored["robust"]),
-            "threats": {name: held if isinstance(held, str) else estimate(held) for name, held in stored["threats"].items()},
+            "threats": {
+                name: held if isinstance(held, str) else estimate(held)
+                for name, held in stored["threats"].items()
+            },
             "graybox": {name: estimate(held) for name, held in stored["graybox"].items()},
-            "attacks": [AttackResult(**held | {"accuracy": estimate(held["accuracy"])}) for held in stored["attacks"]],
+            "attacks": [
+                AttackResult(**held | {"accuracy": estimate(held["accuracy"])}) for held in stored["attacks"]
+            ],
             "curve": [(eps, estimate(held)) for eps, held in stored["curve"]],
             "resubmitted": {int(tries): estimate(held) for tries, held in stored["resubmitted"].items()},
         }

@@ -1,5 +1,7 @@
 """Augmented batches, cut on the device from a data set that lives there."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,9 +16,17 @@ class Batches:
     """An epoch's order and augmentation depend on (seed, epoch) alone, so a resumed run repeats them."""
 
     def __init__(
-        self, split: Split, resample: Resample, recipe: Recipe, mirror: bool, seed: int, device: torch.device, layout: torch.memory_format
+        self,
+        split: Split,
+        resample: Resample,
+        recipe: Recipe,
+        mirror: bool,
+        seed: int,
+        device: torch.device,
+        layout: torch.memory_format,
     ) -> None:
         self._images, self._labels = split.images.to(device), split.labels.to(device)
+        self._weights = None if resample.weights is None else resample.weights.to(device)
         self._rows, self._layout = resample.rows, layout
         self._shift, self._flip, self._seed = recipe.shift, recipe.flip and mirror, seed
         self.size = min(recipe.batch_size, len(split))
@@ -24,15 +34,17 @@ class Batches:
 
     def start_epoch(self, epoch: int) -> None:
         generator = generator_for(self._seed, epoch)
-        order = torch.randperm(len(self._labels), generator=generator)
+        # A subsample is gone through more than once, so that every design takes as many steps.
+        passes = range(math.ceil(len(self._labels) / len(self._rows)))
+        order = torch.cat([torch.randperm(len(self._rows), generator=generator) for _ in passes])
         shifts = torch.randint(2 * self._shift + 1, (2, len(order)), generator=generator)
         # Each example is mirrored in every other epoch, which shows more variety than independent flips.
         parity = torch.randint(2, (len(order),), generator=generator_for(self._seed, "flip"))
         flips = (parity[order] + epoch) % 2
         self._plan = torch.stack([self._rows[order], *shifts, flips]).to(self._images.device)
 
-    def __getitem__(self, step: int) -> tuple[Tensor, Tensor]:
-        """Float images in [0, 1], and their labels."""
+    def __getitem__(self, step: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Float images in [0, 1], their labels, and any weights."""
         rows, top, left, flips = self._plan[:, step * self.size : (step + 1) * self.size]
         images = self._images.index_select(0, rows)
         if self._shift:
@@ -42,4 +54,5 @@ class Batches:
             images = windows[torch.arange(len(rows), device=rows.device), :, top, left]
         if self._flip:
             images = torch.where(flips.bool().view(-1, 1, 1, 1), images.flip(3), images)
-        return images.to(torch.float32, memory_format=self._layout).div_(255), self._labels[rows]
+        images = images.to(torch.float32, memory_format=self._layout).div_(255)
+        return images, self._labels[rows], None if self._weights is None else self._weights[rows]

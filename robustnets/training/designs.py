@@ -1,5 +1,6 @@
 """What sets one replicate apart from another: its initialisation, its examples and their order."""
 
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,9 +17,11 @@ from robustnets.storage.records import read_record
 @dataclass(frozen=True)
 class Resample:
     rows: Tensor
-    """Indices into the training set, with repeats."""
+    """Indices into the training set, with any repeats."""
     out_of_bag: Tensor
     """The indices that `rows` lacks."""
+    weights: Tensor | None = None
+    """Each training example's weight in the loss, with a mean of 1."""
 
 
 @dataclass(frozen=True)
@@ -28,24 +31,45 @@ class Design:
     kind: str
     index: int
     seed: int
+    base: int | None = None
+    """For `paired`: the seed replicate whose initialisation it shares."""
+    share: float | None = None
+    """For `subsample`: the share of the examples that it keeps."""
 
     @property
-    def label(self) -> str:
-        return f"{self.kind}-{self.index}"
+    def cell(self) -> tuple[int, int]:
+        """For `crossed`: its resample and its seed. The first n * n indices fill an n by n grid."""
+        edge = math.isqrt(self.index)
+        along = self.index - edge * edge
+        return (along, edge) if along < edge else (edge, along - edge)
 
     @property
     def init_seed(self) -> int:
-        return derive_seed(self.seed, "init", self.kind, self.index)
+        if self.kind == "paired":
+            return derive_seed(self.seed, "init", "seed", self.base)
+        return self._seed_of("init")
 
     @property
     def order_seed(self) -> int:
-        return derive_seed(self.seed, "order", self.kind, self.index)
+        return self._seed_of("order")
 
     def resample(self, size: int) -> Resample:
         # RandomState, because NumPy promises that its stream never changes.
-        stream = np.random.RandomState(derive_seed(self.seed, "resample", self.kind, self.index) % 2**32)
-        rows = stream.randint(size, size=size, dtype=np.int64) if self.kind == "bootstrap" else np.arange(size)
-        return Resample(torch.from_numpy(rows), torch.from_numpy(np.setdiff1d(np.arange(size), rows)))
+        stream = np.random.RandomState(self._seed_of("resample") % 2**32)
+        rows, weights = np.arange(size), None
+        if self.kind in ("bootstrap", "paired", "crossed"):
+            rows = stream.randint(size, size=size, dtype=np.int64)
+        elif self.share is not None:
+            rows = stream.permutation(size)[: max(1, round(self.share * size))]
+        elif self.kind == "bayesian":
+            weights = torch.from_numpy(stream.dirichlet(np.ones(size)) * size).float()
+        return Resample(
+            torch.from_numpy(rows), torch.from_numpy(np.setdiff1d(np.arange(size), rows)), weights
+        )
+
+    def _seed_of(self, purpose: str) -> int:
+        index = self.cell[purpose != "resample"] if self.kind == "crossed" else self.index
+        return derive_seed(self.seed, purpose, self.kind, index)
 
 
 def load_resample(file: str | os.PathLike[str]) -> Resample:

@@ -17,7 +17,9 @@ from robustnets.training.recipes import Recipe
 class Classifier(lightning.LightningModule):
     """Its "batch" is a step number: the data is already on the device."""
 
-    def __init__(self, network: nn.Module, batches: Batches, recipe: Recipe, seed: int, advance: Advance) -> None:
+    def __init__(
+        self, network: nn.Module, batches: Batches, recipe: Recipe, seed: int, advance: Advance
+    ) -> None:
         super().__init__()
         self.network = network
         self.batches, self.recipe, self.seed, self.advance = batches, recipe, seed, advance
@@ -46,11 +48,14 @@ class Classifier(lightning.LightningModule):
             group["lr"] = self.recipe.lr * self.recipe.schedule(done)
         self.advance(done, f"epoch {self.current_epoch + 1}/{self.recipe.epochs}")
 
-        images, labels = self.batches[step]
+        images, labels, weights = self.batches[step]
         if self.recipe.adversary == "fgsm":
             images = self._fast_fgsm(images, labels)
         logits = self.network(images)
-        loss = functional.cross_entropy(logits, labels, label_smoothing=self.recipe.label_smoothing)
+        losses = functional.cross_entropy(
+            logits, labels, reduction="none", label_smoothing=self.recipe.label_smoothing
+        )
+        loss = (losses if weights is None else losses * weights).mean()
         self._totals += torch.stack([loss.detach(), (logits.argmax(1) == labels).float().mean()])
         return loss
 

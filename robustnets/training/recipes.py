@@ -24,6 +24,11 @@ class Recipe(Checked):
     eps: Share
     """The adversary's L-infinity radius."""
 
+    @property
+    def passes(self) -> int:
+        """Forward and backward passes in a step."""
+        return 1 if self.adversary == "none" else 2
+
     def schedule(self, done: float) -> float:
         """The rate's multiplier once the share `done` of the steps is taken."""
         return done / self.warmup if done < self.warmup else (1 - done) / (1 - self.warmup)

@@ -1,0 +1,4 @@
+# The quickest sound verdict.
+defaults: [strong, _self_]
+names: [adaptive]
+threats: [whitebox]

@@ -1,0 +1,3 @@
+name: cifar10
+root: ${oc.env:ROBUSTNETS_DATA,null}
+train_images: null

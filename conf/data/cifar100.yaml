@@ -1,0 +1,3 @@
+name: cifar100
+root: ${oc.env:ROBUSTNETS_DATA,null}
+train_images: null

@@ -1,0 +1,3 @@
+name: digits
+root: null
+train_images: null

@@ -1,0 +1,3 @@
+name: mnist
+root: ${oc.env:ROBUSTNETS_DATA,null}
+train_images: null

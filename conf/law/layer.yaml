@@ -1,0 +1,3 @@
+scope: layer
+source: bootstrap
+family: auto

@@ -1,0 +1,3 @@
+defaults: [layer, _self_]
+scope: weight
+source: paired

@@ -1,0 +1,4 @@
+name: wandb
+project: robustnets
+group: null
+mode: auto

@@ -1,0 +1,2 @@
+name: cnn
+width: 1.0

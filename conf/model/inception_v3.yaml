@@ -1,0 +1,2 @@
+name: inception_v3
+width: 1.0

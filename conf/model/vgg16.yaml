@@ -1,0 +1,2 @@
+name: vgg16
+width: 1.0

@@ -1,0 +1,3 @@
+# Each on a resample with replacement.
+defaults: [both, _self_]
+kinds: [bootstrap]

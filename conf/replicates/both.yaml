@@ -1,0 +1,5 @@
+kinds: [bootstrap, seed]
+count: 3
+index: null
+share: 0.632
+workers: auto

@@ -1,0 +1,3 @@
+# Each on all the data.
+defaults: [both, _self_]
+kinds: [seed]

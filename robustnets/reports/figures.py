@@ -1,0 +1,186 @@
+"""The report's charts."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from robustnets.distribution.comparison import MARGIN
+from robustnets.evaluation.estimates import Estimate
+from robustnets.evaluation.verdict import Verdict
+from robustnets.reports.charts import Chart, Series
+from robustnets.reports.growth import MEASURES, by_layer, trained
+from robustnets.reports.results import Result
+from robustnets.reports.studies import Study, own_settings, shown, varying
+
+_ACCURACY = "accuracy, %"
+
+
+def training_chart(study: Study) -> Chart:
+    series = []
+    kinds: list[str] = []
+    for result in study.sound_replicates:
+        kind, history = result.settings["design.kind"], result.held["history"]
+        name, kinds = ("", kinds) if kind in kinds else (kind, [*kinds, kind])
+        series.append(
+            Series(
+                name,
+                [row["epoch"] for row in history],
+                [row["train_loss"] for row in history],
+                "curve",
+                kinds.index(kind),
+            )
+        )
+    return Chart("Training loss of each replicate", "epoch", "loss", series)
+
+
+def histogram_chart(tensor: str, laws: Mapping[str, dict[str, Any]]) -> Chart:
+    """One tensor's weights and their law, for each source in `laws`."""
+    series = []
+    for colour, (source, law) in enumerate(laws.items()):
+        if plot := law["evidence"].get("plot"):
+            edges, fitted = plot["edges"], plot["law_density"]
+            series.append(Series(source, _middles(edges), plot["density"], "histogram", colour))
+            fine = np.linspace(edges[0], edges[-1], len(fitted) + 1).tolist()
+            series.append(Series(law["family"].replace("_", " "), _middles(fine), fitted, "line", colour))
+    return Chart(tensor + " is constant" * (not series), "value", "density", series)
+
+
+def quantile_chart(tensor: str, laws: Mapping[str, dict[str, Any]]) -> Chart:
+    plots = {source: law["evidence"]["plot"] for source, law in laws.items() if "plot" in law["evidence"]}
+    series = [
+        Series(source, plot["law_quantiles"], plot["quantiles"], "points", colour)
+        for colour, (source, plot) in enumerate(plots.items())
+    ]
+    ends = (
+        [
+            pick(min(plot["quantiles"]) if pick is min else max(plot["quantiles"]) for plot in plots.values())
+            for pick in (min, max)
+        ]
+        if plots
+        else []
+    )
+    return Chart(
+        f"{tensor}: Q-Q plot",
+        "quantile of the law",
+        "quantile of the weights",
+        [Series("", ends, ends, "guide"), *series],
+    )
+
+
+def comparison_chart(comparison: Result) -> Chart:
+    """Kernels and matrices apart from the vectors, whose few values make their distances noisy."""
+    rows, (first, second) = comparison.held["rows"], comparison.settings["groups"]
+    measure = "excess" if rows[0]["excess"] is not None else "between"
+    series = (
+        [Series("margin of equivalence", [1, len(rows)], [MARGIN, MARGIN], "guide")]
+        if measure == "excess"
+        else []
+    )
+    for colour, (name, is_vector) in enumerate(
+        (("kernels and matrices", False), ("biases and scales", True))
+    ):
+        chosen = {place: row for place, row in enumerate(rows, 1) if (row["dimensions"] < 2) == is_vector}
+        low, high, values, names = (
+            [row[key] for row in chosen.values()] for key in ("low", "high", measure, "tensor")
+        )
+        bounded = None not in low and (not is_vector or len(rows) < 60)
+        series.append(
+            Series(
+                name,
+                list(chosen),
+                values,
+                "points",
+                colour,
+                low if bounded else None,
+                high if bounded else None,
+                names,
+            )
+        )
+    y_label = "excess distance, in spreads" if measure == "excess" else "distance, in spreads"
+    return Chart(f"{first.capitalize()} against {second}", "tensor, in the network's order", y_label, series)
+
+
+def threat_chart(verdict: Verdict) -> Chart:
+    sides = {"defended" if verdict.undefended else "": verdict.estimates}
+    if verdict.undefended:
+        sides = {"base": verdict.base_estimates} | sides
+    series = [
+        _estimates(name, list(found), list(found.values()), "bars", colour)
+        for colour, (name, found) in enumerate(sides.items())
+    ]
+    return Chart("Accuracy by threat", "", _ACCURACY, series, (0, 100))
+
+
+def curve_chart(verdict: Verdict) -> Chart:
+    scale, label = (255, "eps, in 255ths") if verdict.norm == "linf" else (1, "eps")
+    radii, found = zip(*verdict.curve, strict=True)
+    return Chart(
+        "Robust accuracy against eps",
+        label,
+        _ACCURACY,
+        [_estimates("", [scale * eps for eps in radii], found, "curve", 0)],
+        (0, 100),
+    )
+
+
+def sweep_chart(studies: Sequence[Study]) -> Chart | None:
+    """Robust accuracy along the first numeric setting that varies, with a line for each value of the others."""
+    points = [(study, result) for study in studies for result in study.headline_verdicts]
+    keys = varying([own_settings(result) for _, result in points])
+    numeric = [
+        key for key in keys if all(type(result.settings.get(key)) in (int, float) for _, result in points)
+    ]
+    if not numeric:
+        return None
+    along = numeric[0]
+    lines: dict[str, list[tuple[float, Estimate]]] = {}
+    for study, result in points:
+        apart = [
+            f"{key.partition('.')[2]} {shown(key, result.settings.get(key))}" for key in keys if key != along
+        ]
+        name = ", ".join([study.title] * (len(studies) > 1) + apart)
+        lines.setdefault(name, []).append((result.settings[along], result.verdict.robust))
+        if along == "defense.fraction" and result.verdict.undefended and all(x for x, _ in lines[name]):
+            lines[name].append((0, result.verdict.undefended.robust))
+    series = []
+    for colour, (name, line) in enumerate(lines.items()):
+        line.sort(key=lambda point: point[0])
+        series.append(_estimates(name, [x for x, _ in line], [found for _, found in line], "curve", colour))
+    return Chart("The sweep", along, f"robust {_ACCURACY}", series)
+
+
+def growth_chart(studies: Sequence[Study], measure: str) -> Chart:
+    series = []
+    for colour, study in enumerate(trained(studies)):
+        means = [statistics.mean(layer) for layer in zip(*by_layer(study, measure), strict=True)]
+        depths = np.linspace(0, 1, len(means)).tolist()
+        series.append(
+            Series(
+                study.title,
+                depths,
+                means,
+                "curve" if len(means) < 30 else "points",
+                colour,
+                notes=list(study.sound_replicates[0].held["layers"]),
+            )
+        )
+    return Chart(
+        f"{MEASURES[measure].capitalize()}, by depth",
+        "depth, from the first layer to the last",
+        MEASURES[measure],
+        series,
+    )
+
+
+def _estimates(name: str, x: Sequence[Any], found: Sequence[Estimate], style: Any, colour: int) -> Series:
+    value, low, high = (
+        [round(100 * getattr(one, part), 2) for one in found] for part in ("value", "low", "high")
+    )
+    return Series(name, x, value, style, colour, low, high)
+
+
+def _middles(edges: Sequence[float]) -> list[float]:
+    return [float(f"{(left + right) / 2:.6g}") for left, right in pairwise(edges)]

@@ -1,0 +1,139 @@
+"""Results for the terminal."""
+
+from collections.abc import Sequence
+
+import rich.box
+import rich.table
+from rich.console import Console
+from rich.text import Text
+
+from robustnets.reports import tables
+from robustnets.reports.claims import claims
+from robustnets.reports.results import Result, of_kind
+from robustnets.reports.studies import Study, describe_defense, studies_of
+from robustnets.storage.records import Record
+
+_LONG = 40  # rows; longer tables are left to the report
+
+
+def say(text: str = "", style: str = "") -> None:
+    Console().print(Text(_printable(text), style), soft_wrap=True)
+
+
+def show(table: tables.Table) -> None:
+    if not table:
+        return
+    columns = tables.columns_of(table)
+    drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for column in columns:
+        drawn.add_column(Text(_printable(column)), overflow="fold")
+    for row in table:
+        drawn.add_row(*(Text(_printable(tables.cell_text(row.get(column)))) for column in columns))
+    console = Console()
+    (console if console.is_terminal else Console(width=240)).print(drawn)
+
+
+def duration(seconds: float) -> str:
+    return (
+        f"{seconds:.0f} s"
+        if seconds < 90
+        else f"{seconds / 60:.0f} min"
+        if seconds < 5400
+        else f"{seconds / 3600:.1f} h"
+    )
+
+
+def announce(label: str, record: Record) -> None:
+    """One line for a step that has just been made."""
+    held = record.result
+    details = [
+        f"{name} {held[key]:.1%}"
+        for key, name in (("test_accuracy", "test"), ("oob_accuracy", "out of bag"))
+        if key in held
+    ]
+    if held.get("status", "ok") != "ok":
+        details.append(f"{held['status']}, so it is left out")
+    say(f"  {label}: {', '.join([*details, duration(record.context['seconds'])])}")
+
+
+def summarise(results: Sequence[Result], verb: str) -> None:
+    studies = studies_of(results)
+    whole = verb in ("study", "report")
+    if verb == "train" or whole:
+        say()
+        show(tables.accuracy_table(studies))
+    for study in studies:
+        for row in tables.replicate_table(study):
+            if not row["status"].startswith("ok"):
+                say(f"{study.title}: {row['replicate']} is left out ({row['status']}).", "yellow")
+        if verb == "fit" or whole:
+            _laws(study, in_full=verb == "fit")
+        for result in study.headline_verdicts if verb != "report" else []:
+            _verdict(study, result)
+    if verb == "report":
+        say()
+        show(tables.sweep_table(studies))
+        say()
+        for number, claim in enumerate(claims(studies), 1):
+            say(f"Claim {number}, {claim.conclusion}: {claim.text}")
+    kind = {"train": "replicate", "fit": "laws", "defend": "defense"}.get(verb, "verdict")
+    say()
+    for result in of_kind(results, kind)[-1 if verb == "evaluate" else -_LONG :] if not whole else []:
+        say(f"Saved: {result.path}")
+        if result.settings.get("attack.save"):
+            say(f"Saved: {result.path.with_suffix('.safetensors')}")
+
+
+def _laws(study: Study, in_full: bool) -> None:
+    for result in of_kind(study.results, "laws") if in_full else study.laws.values():
+        laws = list(result.held["laws"].values())
+        say(
+            f"\n{study.title}, {result.settings['law.scope']} laws of {result.settings['law.source']} weights: {tables.family_counts(laws)}"
+        )
+        if in_full and len(laws) <= _LONG:
+            show(
+                [
+                    {key: value for key, value in row.items() if key != "parameters"}
+                    for row in tables.law_table(result)
+                ]
+            )
+    for result in study.comparisons:
+        say(f"\n{tables.comparison_line(result)}")
+        if in_full and len(result.held["rows"]) <= _LONG:
+            show(tables.comparison_table(result))
+    for result in of_kind(study.results, "variance")[-1:] if in_full else []:
+        say("\nThe share of the variation due to each:")
+        show(tables.variance_table(result))
+
+
+def _verdict(study: Study, result: Result) -> None:
+    verdict = result.verdict
+    say(f"\n{study.title}: {describe_defense(result)}", "bold")
+    say(
+        f"{verdict.title}; {verdict.queries:,} queries and {verdict.gradients:,} gradients in {duration(verdict.seconds)}\n"
+    )
+    attacks = [
+        row
+        for row in tables.attack_table(verdict)
+        if row["threat"] in ("whitebox", "query") or len(verdict.attacks) < 8
+    ]
+    for table in (
+        [{key: row[key] for key in row if key not in ("seconds", "calls an image")} for row in attacks],
+        tables.extras_table(verdict),
+    ):
+        if table:
+            show(table)
+            say()
+    show(tables.threat_table(verdict))
+    if change := result.clean_change:
+        say(
+            f"\nOn {len(change.per_image):,} clean images, the defense changes accuracy by {change.in_points()} points."
+        )
+    for whose, judged in (("", verdict), (" for the base", verdict.undefended)):
+        for warning in judged.warnings if judged else []:
+            say(f"Check failed{whose}: {warning}", "yellow")
+
+
+def _printable(text: str) -> str:
+    """Names come from users' files, and must not carry terminal escapes."""
+    return "".join(character if character.isprintable() or character == "\n" else "?" for character in text)

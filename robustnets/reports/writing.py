@@ -1,0 +1,92 @@
+"""Writing the report, and its tables and figures as files of their own."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from robustnets.reports.contents import report_blocks
+from robustnets.reports.page import Block, render
+from robustnets.reports.results import Result
+from robustnets.reports.studies import studies_of
+from robustnets.reports.tables import Table, as_numbers, cell_text, columns_of
+from robustnets.storage.atomic import locked, write_atomic
+from robustnets.storage.records import content_hash
+
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "±": r"$\pm$",
+}
+
+
+def write_report(results: Sequence[Result], out: Path, *, for_paper: bool = False) -> Path:
+    """`out/report.html`, and `out/tables`. With `for_paper`, also `out/figures`, which takes longer."""
+    studies = studies_of(results)
+    blocks = list(report_blocks(studies))
+    page = out / "report.html"
+    with locked(page):
+        write_atomic(
+            page, render("robustnets study", "; ".join(study.title for study in studies), blocks).encode()
+        )
+        for block in blocks:
+            if block.name:
+                _export(block, out, for_paper)
+    return page
+
+
+def to_csv(table: Table) -> str:
+    rows = [
+        {key: _inert(value) if isinstance(value, str) else value for key, value in row.items()}
+        for row in as_numbers(table)
+    ]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns_of(rows), extrasaction="ignore")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def to_latex(table: Table) -> str:
+    """A `booktabs` tabular."""
+    columns = columns_of(table)
+    lines = [columns, *([cell_text(row.get(column)).strip() for column in columns] for row in table)]
+    # The braces keep a row that starts with a bracket from being read as an argument of the line break before it.
+    head, *body = (
+        "{}" * line[0].startswith(("[", "*"))
+        + " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in line)
+        + r" \\"
+        for line in lines
+    )
+    return "\n".join(
+        [
+            rf"\begin{{tabular}}{{{'l' * len(columns)}}}",
+            r"\toprule",
+            head,
+            r"\midrule",
+            *body,
+            r"\bottomrule",
+            r"\end{tabular}",
+            "",
+        ]
+    )
+
+
+def _export(block: Block, out: Path, for_paper: bool) -> None:
+    name = re.sub(r"[^a-z0-9_]+", "-", block.name.lower()).strip("-")
+    name = name if len(name) < 150 else f"{name[:100]}-{content_hash(name)[:8]}"
+    if block.table:
+        write_atomic(out / "tables" / f"{name}.csv", to_csv(block.table).encode())
+        write_atomic(out / "tables" / f"{name}.tex", to_latex(block.table).encode())
+    charts = next(iter(block.gallery.values()), block.charts)
+    for number, chart in enumerate(charts if for_paper else [], 1):
+        write_atomic(out / "figures" / f"{name}{f'-{number}' * (len(charts) > 1)}.pdf", chart.to_file("pdf"))
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,129 @@
+"""A step is a file under `out`, named by what determines it. If the file is there, the step is done."""
+
+import re
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from filelock import Timeout
+
+from robustnets.storage.atomic import locked
+from robustnets.storage.records import FOLDERS, REVISIONS, Record, content_hash, read_record
+
+Finish = Callable[[dict[str, Any]], Record]
+"""Makes a step's record from its result."""
+
+
+@dataclass(frozen=True)
+class Given:
+    """An input that no step makes: data, or a user's file."""
+
+    digest: str
+    path: Path | None = None
+
+
+@dataclass(eq=False)
+class Step:
+    kind: str
+    label: str
+    out: Path
+    settings: dict[str, Any]
+    inputs: Mapping[str, "Step | Given"]
+    make: Callable[[Path, Finish], None]
+    """Writes the file, atomically."""
+    seconds: Callable[[], float]
+    """A rough estimate of how long that takes."""
+    _record: Record | None = field(default=None, init=False)
+
+    @property
+    def ready(self) -> bool:
+        return all(source.done for source in self.inputs.values() if isinstance(source, Step))
+
+    @property
+    def done(self) -> bool:
+        return self._record is not None or (self.ready and self.path.exists())
+
+    @property
+    def path(self) -> Path:
+        """Known only once the step is ready, as it depends on the content of the inputs."""
+        key = content_hash([self.kind, REVISIONS[self.kind], self.settings, self._digests])[:12]
+        ending = ".json" if self.kind in ("comparison", "variance", "verdict") else ".safetensors"
+        return (
+            self.out / FOLDERS[self.kind] / f"{re.sub(r'[^A-Za-z0-9_]+', '-', self.label)[:80]}-{key}{ending}"
+        )
+
+    @cached_property
+    def identity(self) -> str:
+        """Equal for steps that would make the same file, and known before anything is made."""
+        inputs = [
+            source.identity if isinstance(source, Step) else source.digest for source in self.inputs.values()
+        ]
+        return content_hash([self.kind, str(self.out), self.settings, inputs])
+
+    @property
+    def record(self) -> Record:
+        """Verified against its hash, so that a damaged file is never used."""
+        if self._record is None:
+            self._record = read_record(self.path)[0]
+        return self._record
+
+    @property
+    def digest(self) -> str:
+        return self.record.digest
+
+    @property
+    def _digests(self) -> dict[str, str]:
+        return {name: source.digest for name, source in self.inputs.items()}
+
+    def run(self, context: dict[str, Any], wait: bool) -> bool:
+        """Make the file unless another job has; True if this one did."""
+        with locked(self.path, wait=wait):
+            if self.done:
+                return False
+            began = time.perf_counter()
+
+            def finish(result: dict[str, Any]) -> Record:
+                files = {name: str(source.path) for name, source in self.inputs.items() if source.path}
+                when = {
+                    "seconds": time.perf_counter() - began,
+                    "finished": datetime.now(UTC).isoformat(timespec="milliseconds"),
+                }
+                return Record(
+                    self.kind, result, self.settings, self._digests, context | when | {"files": files}
+                )
+
+            self.make(self.path, finish)
+            return True
+
+
+def with_inputs(goals: Iterable[Step]) -> list[Step]:
+    """`goals` and all that they need, each once, inputs first."""
+    ordered: dict[Step, None] = {}
+
+    def visit(step: Step | Given) -> None:
+        if isinstance(step, Step) and step not in ordered:
+            for source in step.inputs.values():
+                visit(source)
+            ordered[step] = None
+
+    for goal in goals:
+        visit(goal)
+    return sorted(ordered, key=lambda step: step.kind != "replicate")
+
+
+def run_steps(
+    steps: list[Step], context: dict[str, Any], on_made: Callable[[Step], None], wait: bool = True
+) -> None:
+    """Do the missing steps. One that another job holds is passed over, and waited for only at the end."""
+    for patient in (False, True) if wait else (False,):
+        for step in steps:
+            if step.ready and not step.done:
+                try:
+                    if step.run(context, patient):
+                        on_made(step)
+                except Timeout:
+                    continue

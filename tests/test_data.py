@@ -1,0 +1,195 @@
+import http.server
+import io
+import pickle
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+import torch
+import torchvision
+from PIL import Image
+
+import robustnets as rn
+from robustnets.data import published
+from robustnets.data.cache import cache_folder
+from robustnets.data.published import CIFAR10, load_published
+
+TINY = replace(CIFAR10, sizes=(20, 10))
+PIXELS = np.random.RandomState(0).randint(256, size=(30, 32, 32, 3), dtype=np.uint8)
+
+
+def write_shard(path, rows, label="label"):
+    def png(image):
+        buffer = io.BytesIO()
+        Image.fromarray(image).save(buffer, "png")
+        return {"bytes": buffer.getvalue(), "path": None}
+
+    path.parent.mkdir(exist_ok=True)
+    pyarrow.parquet.write_table(
+        pyarrow.table({"img": [png(PIXELS[i]) for i in rows], label: [i % 10 for i in rows]}), path
+    )
+
+
+@pytest.fixture
+def shards(tmp_path):
+    write_shard(tmp_path / "train-00000-of-00002.parquet", range(10))
+    write_shard(tmp_path / "train-00001-of-00002.parquet", range(10, 20))
+    write_shard(tmp_path / "test-00000-of-00001.parquet", range(20, 30))
+    return tmp_path
+
+
+def assert_is_tiny(data):
+    assert np.array_equal(torch.cat([data.train.images, data.test.images]), PIXELS.transpose(0, 3, 1, 2))
+    assert data.train.labels.tolist() == list(range(10)) * 2
+
+
+def test_cifar10_has_its_published_check_values(cifar_root):
+    data = rn.load_dataset("cifar10", root=cifar_root)
+    assert (data.train.images.shape, data.train.images.dtype) == ((50_000, 3, 32, 32), torch.uint8)
+    assert [split.images.numpy().sum(dtype=np.int64) for split in (data.train, data.test)] == [
+        18540682003,
+        3733375634,
+    ]
+    assert data.train.channel_moments[0] == [0.4914, 0.4822, 0.4465]
+    assert data.test.labels.bincount().tolist() == [1000] * 10
+
+
+def test_shards_are_decoded_once(shards, monkeypatch):
+    assert_is_tiny(load_published(TINY, shards))
+    monkeypatch.setattr(published, "read_shards", None)
+    assert_is_tiny(load_published(TINY, shards))
+
+
+def test_a_damaged_cache_is_decoded_again(shards):
+    load_published(TINY, shards)
+    newest = max(cache_folder().glob("cifar10-*"), key=lambda file: file.stat().st_mtime_ns)
+    newest.write_bytes(newest.read_bytes()[:-100] + bytes(100))
+    assert_is_tiny(load_published(TINY, shards))
+
+
+def test_a_replaced_shard_is_noticed(shards):
+    load_published(TINY, shards)
+    write_shard(shards / "test-00000-of-00001.parquet", range(10))
+    assert np.array_equal(load_published(TINY, shards).test.images[0], PIXELS[0].transpose(2, 0, 1))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda shard: shard.unlink(), "lacks train-00001-of-00002"),
+        (
+            lambda shard: shard.write_bytes(shard.read_bytes()[:9000]),
+            "train-00001-of-00002.parquet is truncated",
+        ),
+        (lambda shard: write_shard(shard, range(5)), "15 training"),
+        (lambda shard: write_shard(shard, range(10), "fine_label"), "needs the columns img and label"),
+    ],
+)
+def test_incomplete_data_is_refused(shards, damage, message):
+    damage(shards / "train-00001-of-00002.parquet")
+    with pytest.raises(rn.InputError, match=message):
+        load_published(TINY, shards)
+
+
+def test_a_torchvision_folder_loads_from_itself_or_its_parent(tmp_path, monkeypatch):
+    folder = tmp_path / "cifar-10-batches-py"
+    folder.mkdir()
+    for name, rows in (("data_batch_1", range(20)), ("test_batch", range(20, 30))):
+        batch = {
+            "data": PIXELS[rows].transpose(0, 3, 1, 2).reshape(-1, 3072),
+            "labels": [i % 10 for i in rows],
+        }
+        (folder / name).write_bytes(pickle.dumps(batch))
+    (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": CIFAR10.classes}))
+    with pytest.raises(rn.InputError, match="incomplete or damaged"):
+        load_published(TINY, tmp_path)
+
+    stock, md5 = (
+        torchvision.datasets.CIFAR10,
+        lambda name: torchvision.datasets.utils.calculate_md5(folder / name),
+    )
+    monkeypatch.setattr(stock, "train_list", [["data_batch_1", md5("data_batch_1")]])
+    monkeypatch.setattr(stock, "test_list", [["test_batch", md5("test_batch")]])
+    monkeypatch.setitem(stock.meta, "md5", md5("batches.meta"))
+    assert_is_tiny(load_published(TINY, tmp_path))
+    assert_is_tiny(load_published(TINY, folder))
+
+
+def test_mnist_comes_as_32_pixel_rgb(tmp_path):
+    raw = tmp_path / "MNIST" / "raw"
+    raw.mkdir(parents=True)
+    for part, count in (("train", 20), ("t10k", 10)):
+        header = np.array([2051, count, 28, 28], ">i4").tobytes()
+        (raw / f"{part}-images-idx3-ubyte").write_bytes(
+            header + np.repeat(np.arange(count, dtype="u1"), 784).tobytes()
+        )
+        (raw / f"{part}-labels-idx1-ubyte").write_bytes(
+            np.array([2049, count], ">i4").tobytes() + bytes(range(10)) * (count // 10)
+        )
+    data = load_published(replace(published.MNIST, sizes=(20, 10)), tmp_path)
+    assert torch.equal(data.train.images[7], torch.full((3, 32, 32), 7, dtype=torch.uint8))
+    assert not data.mirror
+
+
+def test_cifar100_takes_the_fine_labels(tmp_path):
+    write_shard(tmp_path / "cifar100" / "train-00000-of-00001.parquet", range(20), "fine_label")
+    write_shard(tmp_path / "cifar100" / "test-00000-of-00001.parquet", range(20, 30), "fine_label")
+    assert_is_tiny(
+        load_published(replace(published.CIFAR100, sizes=(20, 10), classes=CIFAR10.classes), tmp_path)
+    )
+
+
+def test_a_failed_download_says_how_to_point_at_a_copy(monkeypatch):
+    server = http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    monkeypatch.setattr(
+        torchvision.datasets.CIFAR10, "url", f"http://127.0.0.1:{server.server_port}/cifar.tar.gz"
+    )
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with pytest.raises(rn.InputError, match=r"could not download cifar10 .*501.*\n.*data.root"):
+        load_published(CIFAR10, None)
+    server.shutdown()
+
+
+def test_verdicts_and_tuning_share_no_image(digits):
+    assert torch.equal(torch.cat([digits.for_verdicts.images, digits.for_tuning.images]), digits.test.images)
+    assert len(digits.for_verdicts) == 300
+
+
+def test_a_folder_as_people_have_it(tmp_path):
+    pictures = {
+        "train/cat/a.PNG": Image.new("RGBA", (40, 40), (255, 0, 0, 0)),
+        "train/cat/more/b.Jpeg": Image.new("L", (64, 48), 255),
+        "train/dog/c.png": Image.new("I;16", (9, 9), 100 * 256),
+        "train/dog/d.gif": Image.new("RGB", (32, 32), (100, 100, 100)),
+        "train/.ipynb_checkpoints/e.png": Image.new("RGB", (32, 32)),
+        "Val/dog/f.bmp": Image.new("RGB", (32, 32), (1, 2, 3)),
+    }
+    for name, picture in pictures.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        picture.save(tmp_path / name)
+    for stray in ("train/.DS_Store", "train/cat/._a.PNG", "train/dog/Thumbs.db", "train/notes.txt"):
+        (tmp_path / stray).write_text("not a picture")
+    data = rn.load_dataset("folder", root=tmp_path)
+    assert data.classes == ("cat", "dog")
+    assert [data.train.images[data.train.labels == label].unique().tolist() for label in (0, 1)] == [
+        [255],
+        [100],
+    ]
+    assert (data.test.labels.tolist(), data.test.images[0, :, 0, 0].tolist()) == ([1], [1, 2, 3])
+
+    (tmp_path / "train/dog/broken.jpg").write_text("not a picture")
+    with pytest.raises(rn.InputError, match=r"broken\.jpg cannot be read"):
+        rn.load_dataset("folder", root=tmp_path)
+
+
+def test_an_unsplit_folder_holds_out_a_fifth_of_each_class(tmp_path):
+    for number in range(30):
+        (tmp_path / "ab"[number < 10]).mkdir(exist_ok=True)
+        Image.new("L", (8, 8), number).save(tmp_path / "ab"[number < 10] / f"{number}.png")
+    data = rn.load_dataset("folder", root=tmp_path, size=8)
+    assert data.test.labels.bincount().tolist() == [4, 2]
+    assert sorted(torch.cat([data.train.images, data.test.images])[:, 0, 0, 0].tolist()) == list(range(30))

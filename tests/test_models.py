@@ -1,0 +1,55 @@
+import pytest
+import torch
+import torchvision
+from torch import nn
+
+import robustnets as rn
+from robustnets.models.architecture import BUILDERS, Architecture
+
+
+@pytest.mark.parametrize(
+    ("name", "convolutions", "linear"), [("cnn", 3, 1), ("vgg16", 13, 3), ("inception_v3", 94, 1)]
+)
+def test_each_has_its_layers_and_every_weight_learns(name, convolutions, linear):
+    model = Architecture(name, width=0.25, classes=7).build()
+    kinds = [type(module) for module in model.modules()]
+    assert (kinds.count(nn.Conv2d), kinds.count(nn.Linear)) == (convolutions, linear)
+    logits = model(torch.rand(4, 3, 32, 32))
+    assert logits.shape == (4, 7)
+    logits.square().sum().backward()
+    for layer in (module for module in model.modules() if isinstance(module, nn.Conv2d)):
+        assert layer.bias is None
+        assert layer.weight.grad.abs().sum((0, 1)).all()  # no part of a kernel meets only padding
+
+
+@pytest.mark.parametrize("name", ["vgg16", "inception_v3"])
+def test_full_width_has_torchvisions_convolutions(name):
+    with torch.device("meta"):
+        ours = Architecture(name).build()
+        stock = (
+            torchvision.models.vgg16()
+            if name == "vgg16"
+            else torchvision.models.Inception3(aux_logits=False, init_weights=False)
+        )
+    assert [p.shape for p in ours.parameters() if p.ndim == 4] == [
+        p.shape for p in stock.parameters() if p.ndim == 4
+    ]
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_seed_zero_is_a_seed_and_the_global_generator_is_left_alone(name):
+    before = torch.get_rng_state()
+    first, again, other = (next(Architecture(name, 0.125).build(seed).parameters()) for seed in (0, 0, 1))
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_normalisation_is_inside():
+    model = Architecture("cnn", mean=(0.1, 0.2, 0.3), std=(0.5, 0.25, 0.1)).build()
+    assert model.normalize(torch.full((1, 3, 1, 1), 0.5)).flatten().tolist() == pytest.approx([0.8, 1.2, 2.0])
+
+
+def test_inception_refuses_a_width_its_branches_cannot_take():
+    with pytest.raises(rn.InputError, match="multiples of 1/16"):
+        Architecture("inception_v3", 0.3)
