@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo study test lint
+.PHONY: demo study test lint gpu-check
 
 demo: .venv/.installed
 	$(BIN)/robustnets study experiment=demo $(ARGS)
@@ -28,3 +28,8 @@ $(BIN)/pip:
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/.installed
+
+gpu-check: .venv/.installed-dev
+	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "gpu-check needs a CUDA device")'
+	$(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/training.py --device cuda

@@ -11,6 +11,7 @@ defaults:
   - attack: standard
   - logger: csv
   - experiment: null
+  - launcher: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

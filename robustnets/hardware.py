@@ -21,9 +21,7 @@ def pick_device(name: str = "auto") -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f"device={name}: torch sees {torch.cuda.device_count()} GPUs; use device=cpu or auto"
-        )
+        raise InputError(f"device={name}: torch sees {torch.cuda.device_count()} GPUs; use device=cpu or auto")
     return device
 
 

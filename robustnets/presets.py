@@ -32,6 +32,4 @@ def read_defaults() -> dict[str, Any]:
     values = yaml.safe_load((CONF / "config.yaml").read_bytes())
     del values["hydra"]
     choices = [item for entry in values.pop("defaults") if isinstance(entry, dict) for item in entry.items()]
-    return values | {
-        group: read_preset(group, name) for group, name in choices if name and "hydra" not in group
-    }
+    return values | {group: read_preset(group, name) for group, name in choices if name and "hydra" not in group}

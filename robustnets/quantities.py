@@ -29,9 +29,7 @@ def parse_eps(value: object, norm: str) -> float:
     if eps < 0:
         raise InputError(f"eps must be at least 0, not {eps:g}")
     if norm == "linf" and eps > 1:
-        raise InputError(
-            f"an L-infinity eps is at most 1, as images are in [0, 1]; did you mean {eps:g}/255?"
-        )
+        raise InputError(f"an L-infinity eps is at most 1, as images are in [0, 1]; did you mean {eps:g}/255?")
     return eps
 
 

@@ -49,9 +49,7 @@ def digits():
 @pytest.fixture(scope="session")
 def replicates(digits, tmp_path_factory):
     """Two bootstrap and two seed replicates of a small CNN."""
-    return rn.train(
-        "cnn", digits, count=2, width=0.25, epochs=3, batch_size=64, out=tmp_path_factory.mktemp("runs")
-    )
+    return rn.train("cnn", digits, count=2, width=0.25, epochs=3, batch_size=64, out=tmp_path_factory.mktemp("runs"))
 
 
 @pytest.fixture

@@ -27,9 +27,7 @@ def five_classes():
     linear = nn.Sequential(nn.AvgPool2d(2), nn.Flatten(), nn.Linear(75, 5))
     images = (0.25 + torch.rand(24, 10, 10, 3) / 2).permute(0, 3, 1, 2)
     model = Wrapped(
-        linear,
-        lambda x: x - 0.5 + 0.002 * torch.randn_like(x),
-        lambda z: (3000 * (z - linear[2].bias)).log_softmax(1),
+        linear, lambda x: x - 0.5 + 0.002 * torch.randn_like(x), lambda z: (3000 * (z - linear[2].bias)).log_softmax(1)
     )
     return model, images, model(images).argmax(1)
 
@@ -43,9 +41,7 @@ def test_every_attack_bites_stays_in_the_ball_and_leaves_the_generator_alone(fiv
     verdict = rn.evaluate(model, images, labels, eps, norm, attacks=[name], steps=10, queries=300, draws=8)
     assert verdict.attacks[0].attack == name
     assert verdict.clean.value > 0.9 and verdict.attacks[0].accuracy.value < most
-    assert (verdict.adversarial - images).flatten(1).norm(
-        torch.inf if norm == "linf" else 2, dim=1
-    ).max() <= eps + 1e-6
+    assert (verdict.adversarial - images).flatten(1).norm(torch.inf if norm == "linf" else 2, dim=1).max() <= eps + 1e-6
     assert not any("outside the ball" in warning for warning in verdict.warnings)
     assert torch.equal(before, torch.get_rng_state())
     assert all(parameter.grad is None for parameter in model.parameters())
@@ -59,22 +55,10 @@ def test_every_attack_of_torchattacks_is_offered_or_refused_with_a_reason():
         except rn.InputError as error:
             assert "is not offered: " in str(error)
             refused.add(name)
-    assert refused == {
-        "VANILA",
-        "GN",
-        "EADL1",
-        "SparseFool",
-        "OnePixel",
-        "Pixle",
-        "JSMA",
-        "MultiAttack",
-        "LGV",
-    }
+    assert refused == {"VANILA", "GN", "EADL1", "SparseFool", "OnePixel", "Pixle", "JSMA", "MultiAttack", "LGV"}
 
 
-@pytest.mark.parametrize(
-    "name", ["adaptive", "pgd", "mifgsm", "upgd", "apgd", "cw", "square", "adaptive_query"]
-)
+@pytest.mark.parametrize("name", ["adaptive", "pgd", "mifgsm", "upgd", "apgd", "cw", "square", "adaptive_query"])
 def test_neither_a_constant_nor_a_scale_changes_a_verdict(name):
     images, labels = NoisyLinear().task(60)
     plain, *others = (
@@ -125,8 +109,7 @@ def test_our_query_attack_beats_square_under_noise():
     model = NoisyLinear(sigma=0.5)
     images, labels = model.task(100)
     ours, square = (
-        own_figure(model, images, labels, name, eps=0.02).accuracy.value
-        for name in ("adaptive_query", "square")
+        own_figure(model, images, labels, name, eps=0.02).accuracy.value for name in ("adaptive_query", "square")
     )
     assert ours < square - 0.2
 
@@ -167,9 +150,9 @@ class Opposed(nn.Module):
 
 def test_members_whose_gradients_cancel_lose_half():
     images, labels = torch.full((50, 1, 8, 8), 0.5), torch.zeros(50).long()
-    assert own_figure(
-        Opposed(), images, labels, "adaptive", eps=0.1, draws=40
-    ).accuracy.value == pytest.approx(0.5, abs=0.04)
+    assert own_figure(Opposed(), images, labels, "adaptive", eps=0.1, draws=40).accuracy.value == pytest.approx(
+        0.5, abs=0.04
+    )
 
 
 class Decoy(nn.Module):
@@ -177,16 +160,12 @@ class Decoy(nn.Module):
 
     def forward(self, images):
         x = (images - 0.5).flatten(1)
-        return torch.stack(
-            [torch.ones(len(x)), 0.9 + 0.5 * x[:, 0], 0.8 + 0.5 * x[:, 1], 0.5 + 10 * x[:, 2]], 1
-        )
+        return torch.stack([torch.ones(len(x)), 0.9 + 0.5 * x[:, 0], 0.8 + 0.5 * x[:, 1], 0.5 + 10 * x[:, 2]], 1)
 
 
 def test_rival_classes_beyond_the_nearest_are_tried():
     assert (
-        own_figure(
-            Decoy(), torch.full((4, 1, 2, 2), 0.5), torch.zeros(4).long(), "adaptive", eps=0.1
-        ).accuracy.value
+        own_figure(Decoy(), torch.full((4, 1, 2, 2), 0.5), torch.zeros(4).long(), "adaptive", eps=0.1).accuracy.value
         == 0
     )
 

@@ -11,9 +11,7 @@ def group(random, count, layers=6, stretch=1.0, wobble=0.03, size=400):
     """Networks whose weights are not independent: each layer of each has a scale of its own."""
     return [
         {
-            f"w{i}": torch.tensor(
-                random.normal(0, (stretch if i == 0 else 1) * np.exp(random.normal(0, wobble)), size)
-            )
+            f"w{i}": torch.tensor(random.normal(0, (stretch if i == 0 else 1) * np.exp(random.normal(0, wobble)), size))
             for i in range(layers)
         }
         for _ in range(count)
@@ -23,8 +21,7 @@ def group(random, count, layers=6, stretch=1.0, wobble=0.03, size=400):
 def test_false_alarms_stay_at_five_percent():
     random = np.random.default_rng(0)
     alarms = sum(
-        rn.compare(group(random, 5, wobble=0.2), group(random, 5, wobble=0.2)).p_value <= 0.05
-        for _ in range(400)
+        rn.compare(group(random, 5, wobble=0.2), group(random, 5, wobble=0.2)).p_value <= 0.05 for _ in range(400)
     )
     assert stats.binom.ppf(0.002, 400, 0.05) <= alarms <= stats.binom.ppf(0.998, 400, 0.05)
 
@@ -48,9 +45,7 @@ def test_close_groups_are_equivalent_and_two_networks_cannot_tell():
 def test_the_distance_is_wassersteins_in_units_of_the_spread(size):
     first, second = torch.randn(size), 2 * torch.randn(size) + 0.5
     expected = stats.wasserstein_distance(first, second) / torch.cat([first, second]).std(correction=0).item()
-    assert rn.compare([{"w": first}], [{"w": second}]).table.loc["w", "between"] == pytest.approx(
-        expected, rel=0.01
-    )
+    assert rn.compare([{"w": first}], [{"w": second}]).table.loc["w", "between"] == pytest.approx(expected, rel=0.01)
 
 
 def test_the_interval_covers_the_excess():
@@ -62,14 +57,7 @@ def test_the_interval_covers_the_excess():
 
 def test_replicates_that_share_an_initialisation_are_described_not_tested(digits, tmp_path):
     files = rn.train(
-        "cnn",
-        digits,
-        replicates=["paired", "seed"],
-        count=2,
-        width=0.125,
-        epochs=1,
-        batch_size=32,
-        out=tmp_path,
+        "cnn", digits, replicates=["paired", "seed"], count=2, width=0.125, epochs=1, batch_size=32, out=tmp_path
     )
     found = rn.compare(files[:2], files[2:])
     assert (found.p_value, found.conclusion) == (None, "described, not tested")
@@ -79,7 +67,5 @@ def test_replicates_that_share_an_initialisation_are_described_not_tested(digits
 def test_a_crossed_design_splits_the_variance():
     random, shape = np.random.default_rng(4), torch.randn(300)
     by_resample, by_seed = (scale * stats.zscore(random.normal(size=12), ddof=1) for scale in (3, 1))
-    (row,) = split_variance(
-        [[{"w": shape + r + s + random.normal(0, 0.01)} for s in by_seed] for r in by_resample]
-    )
+    (row,) = split_variance([[{"w": shape + r + s + random.normal(0, 0.01)} for s in by_seed] for r in by_resample])
     assert (row["resample"], row["seed"], row["rest"]) == pytest.approx((0.9, 0.1, 0), abs=0.01)

@@ -49,10 +49,7 @@ def assert_is_tiny(data):
 def test_cifar10_has_its_published_check_values(cifar_root):
     data = rn.load_dataset("cifar10", root=cifar_root)
     assert (data.train.images.shape, data.train.images.dtype) == ((50_000, 3, 32, 32), torch.uint8)
-    assert [split.images.numpy().sum(dtype=np.int64) for split in (data.train, data.test)] == [
-        18540682003,
-        3733375634,
-    ]
+    assert [split.images.numpy().sum(dtype=np.int64) for split in (data.train, data.test)] == [18540682003, 3733375634]
     assert data.train.channel_moments[0] == [0.4914, 0.4822, 0.4465]
     assert data.test.labels.bincount().tolist() == [1000] * 10
 
@@ -80,10 +77,7 @@ def test_a_replaced_shard_is_noticed(shards):
     ("damage", "message"),
     [
         (lambda shard: shard.unlink(), "lacks train-00001-of-00002"),
-        (
-            lambda shard: shard.write_bytes(shard.read_bytes()[:9000]),
-            "train-00001-of-00002.parquet is truncated",
-        ),
+        (lambda shard: shard.write_bytes(shard.read_bytes()[:9000]), "train-00001-of-00002.parquet is truncated"),
         (lambda shard: write_shard(shard, range(5)), "15 training"),
         (lambda shard: write_shard(shard, range(10), "fine_label"), "needs the columns img and label"),
     ],
@@ -98,19 +92,13 @@ def test_a_torchvision_folder_loads_from_itself_or_its_parent(tmp_path, monkeypa
     folder = tmp_path / "cifar-10-batches-py"
     folder.mkdir()
     for name, rows in (("data_batch_1", range(20)), ("test_batch", range(20, 30))):
-        batch = {
-            "data": PIXELS[rows].transpose(0, 3, 1, 2).reshape(-1, 3072),
-            "labels": [i % 10 for i in rows],
-        }
+        batch = {"data": PIXELS[rows].transpose(0, 3, 1, 2).reshape(-1, 3072), "labels": [i % 10 for i in rows]}
         (folder / name).write_bytes(pickle.dumps(batch))
     (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": CIFAR10.classes}))
     with pytest.raises(rn.InputError, match="incomplete or damaged"):
         load_published(TINY, tmp_path)
 
-    stock, md5 = (
-        torchvision.datasets.CIFAR10,
-        lambda name: torchvision.datasets.utils.calculate_md5(folder / name),
-    )
+    stock, md5 = (torchvision.datasets.CIFAR10, lambda name: torchvision.datasets.utils.calculate_md5(folder / name))
     monkeypatch.setattr(stock, "train_list", [["data_batch_1", md5("data_batch_1")]])
     monkeypatch.setattr(stock, "test_list", [["test_batch", md5("test_batch")]])
     monkeypatch.setitem(stock.meta, "md5", md5("batches.meta"))
@@ -123,9 +111,7 @@ def test_mnist_comes_as_32_pixel_rgb(tmp_path):
     raw.mkdir(parents=True)
     for part, count in (("train", 20), ("t10k", 10)):
         header = np.array([2051, count, 28, 28], ">i4").tobytes()
-        (raw / f"{part}-images-idx3-ubyte").write_bytes(
-            header + np.repeat(np.arange(count, dtype="u1"), 784).tobytes()
-        )
+        (raw / f"{part}-images-idx3-ubyte").write_bytes(header + np.repeat(np.arange(count, dtype="u1"), 784).tobytes())
         (raw / f"{part}-labels-idx1-ubyte").write_bytes(
             np.array([2049, count], ">i4").tobytes() + bytes(range(10)) * (count // 10)
         )
@@ -137,17 +123,13 @@ def test_mnist_comes_as_32_pixel_rgb(tmp_path):
 def test_cifar100_takes_the_fine_labels(tmp_path):
     write_shard(tmp_path / "cifar100" / "train-00000-of-00001.parquet", range(20), "fine_label")
     write_shard(tmp_path / "cifar100" / "test-00000-of-00001.parquet", range(20, 30), "fine_label")
-    assert_is_tiny(
-        load_published(replace(published.CIFAR100, sizes=(20, 10), classes=CIFAR10.classes), tmp_path)
-    )
+    assert_is_tiny(load_published(replace(published.CIFAR100, sizes=(20, 10), classes=CIFAR10.classes), tmp_path))
 
 
 def test_a_failed_download_says_how_to_point_at_a_copy(monkeypatch):
     server = http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    monkeypatch.setattr(
-        torchvision.datasets.CIFAR10, "url", f"http://127.0.0.1:{server.server_port}/cifar.tar.gz"
-    )
+    monkeypatch.setattr(torchvision.datasets.CIFAR10, "url", f"http://127.0.0.1:{server.server_port}/cifar.tar.gz")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with pytest.raises(rn.InputError, match=r"could not download cifar10 .*501.*\n.*data.root"):
         load_published(CIFAR10, None)
@@ -175,10 +157,7 @@ def test_a_folder_as_people_have_it(tmp_path):
         (tmp_path / stray).write_text("not a picture")
     data = rn.load_dataset("folder", root=tmp_path)
     assert data.classes == ("cat", "dog")
-    assert [data.train.images[data.train.labels == label].unique().tolist() for label in (0, 1)] == [
-        [255],
-        [100],
-    ]
+    assert [data.train.images[data.train.labels == label].unique().tolist() for label in (0, 1)] == [[255], [100]]
     assert (data.test.labels.tolist(), data.test.images[0, :, 0, 0].tolist()) == ([1], [1, 2, 3])
 
     (tmp_path / "train/dog/broken.jpg").write_text("not a picture")

@@ -30,18 +30,13 @@ def constant_laws(model, value):
     st.integers(1, 2),
     st.integers(1, 2),
 )
-def test_a_per_image_convolution_equals_a_loop(
-    dimensions, channels, kernel, stride, padding, dilation, groups
-):
+def test_a_per_image_convolution_equals_a_loop(dimensions, channels, kernel, stride, padding, dilation, groups):
     convolve = getattr(functional, f"conv{dimensions}d")
     inputs = torch.randn(3, channels, *[7, 6, 5][:dimensions], requires_grad=True)
     weights = torch.randn(3, 4, channels // groups, *[kernel, 3, 1][:dimensions])
     ours = per_image_convolution(convolve, inputs, weights, stride, padding, dilation, groups)
     looped = torch.cat(
-        [
-            convolve(x[None], w, None, stride, padding, dilation, groups)
-            for x, w in zip(inputs, weights, strict=True)
-        ]
+        [convolve(x[None], w, None, stride, padding, dilation, groups) for x, w in zip(inputs, weights, strict=True)]
     )
     torch.testing.assert_close(ours, looped, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(
@@ -53,10 +48,7 @@ def test_exactly_the_fraction_is_redrawn_afresh_for_each_image():
     model = nn.Sequential(nn.Conv2d(1, 200, 1, bias=False), nn.Flatten())
     nn.init.zeros_(model[0].weight)
     redrawn = (
-        rn.RandomEnsemble(model, constant_laws(model, 7.0), fraction=0.1, seed=0).member(
-            torch.ones(2000, 1, 1, 1)
-        )
-        / 7
+        rn.RandomEnsemble(model, constant_laws(model, 7.0), fraction=0.1, seed=0).member(torch.ones(2000, 1, 1, 1)) / 7
     )
     assert redrawn.unique().tolist() == [0, 1]
     assert redrawn.sum(1).unique().tolist() == [20]
@@ -116,10 +108,7 @@ def test_a_frozen_ensemble_is_one_function(base, laws, sample):
 
 @pytest.mark.parametrize("combine", ["mean", "vote"])
 def test_members_are_averaged_or_counted(base, laws, sample, combine):
-    frozen, images = (
-        rn.RandomEnsemble(base, laws, fraction=0.5, members=3, combine=combine).freeze(0),
-        sample[0],
-    )
+    frozen, images = (rn.RandomEnsemble(base, laws, fraction=0.5, members=3, combine=combine).freeze(0), sample[0])
     members = torch.stack([frozen.member(images) for _ in range(40)]).unique(dim=0)
     assert len(members) == 3
     shares = members.softmax(2) if combine == "mean" else functional.one_hot(members.argmax(2), 10).float()

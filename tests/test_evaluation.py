@@ -16,13 +16,7 @@ WHITEBOX = {"threats": ["whitebox"]}
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.008), ("l2", 0.09)])
 @pytest.mark.parametrize(
     "kind",
-    [
-        {"sigma": 0},
-        {"sigma": 0.5},
-        {"sigma": 2},
-        {"sigma": 0.5, "shared": True},
-        {"sigma": 0.5, "own_generator": True},
-    ],
+    [{"sigma": 0}, {"sigma": 0.5}, {"sigma": 2}, {"sigma": 0.5, "shared": True}, {"sigma": 0.5, "own_generator": True}],
 )
 def test_the_verdict_matches_the_closed_form(kind, norm, eps):
     model = NoisyLinear(**kind)
@@ -154,10 +148,7 @@ def test_the_model_and_the_generators_are_left_as_found(sample, context, keep_mo
     assert [module.training for module in model.modules()] == [True] * 5 + [False]
     assert [parameter.requires_grad for parameter in model.parameters()] == [True] * 6 + [False] * 2
     assert model.head.weight.grad.eq(1).all() and model.second.weight.grad is None
-    assert torch.equal(states[0], torch.get_rng_state()) and states[1:] == (
-        random.getstate(),
-        np.random.get_state()[2],
-    )
+    assert torch.equal(states[0], torch.get_rng_state()) and states[1:] == (random.getstate(), np.random.get_state()[2])
 
 
 def test_a_model_made_in_inference_mode_is_attacked():
@@ -168,9 +159,7 @@ def test_a_model_made_in_inference_mode_is_attacked():
 
 def test_a_seed_repeats_a_verdict_and_its_images_repeat_its_score(base, laws, sample):
     defended = rn.RandomEnsemble(base, laws, members=2)
-    first, again, other = (
-        rn.evaluate(defended, *sample, 0.1, seed=seed, draws=5, **WHITEBOX) for seed in (3, 3, 4)
-    )
+    first, again, other = (rn.evaluate(defended, *sample, 0.1, seed=seed, draws=5, **WHITEBOX) for seed in (3, 3, 4))
     assert torch.equal(first.adversarial, again.adversarial) and first.robust == again.robust
     assert not torch.equal(first.adversarial, other.adversarial)
     assert rn.score(defended, first.adversarial, sample[1], first.seed, first.draws) == first.robust
@@ -178,13 +167,9 @@ def test_a_seed_repeats_a_verdict_and_its_images_repeat_its_score(base, laws, sa
 
 def test_every_threat_runs_on_an_ensemble(replicates, base, laws, sample):
     defended = rn.RandomEnsemble(base, laws, members=2)
-    verdict = rn.evaluate(
-        defended, *sample, 0.15, surrogate=rn.load_model(replicates[3]), queries=60, draws=5
-    )
+    verdict = rn.evaluate(defended, *sample, 0.15, surrogate=rn.load_model(replicates[3]), queries=60, draws=5)
     assert set(verdict.graybox) == {"base", "served"}
-    assert all(
-        verdict.robust.value - 0.05 <= found.value < verdict.clean.value for found in verdict.threats.values()
-    )
+    assert all(verdict.robust.value - 0.05 <= found.value < verdict.clean.value for found in verdict.threats.values())
     gain = verdict.difference()["robust"]
     assert gain.value == pytest.approx(verdict.robust.value - verdict.undefended.robust.value)
     assert list(verdict.table.index) == ["clean", "query", "transfer", "graybox", "whitebox", "robust"]
@@ -196,9 +181,7 @@ def test_every_threat_runs_on_an_ensemble(replicates, base, laws, sample):
 def test_a_skipped_threat_says_why():
     model = NoisyLinear()
     threats = rn.evaluate(model, *model.task(5), attacks=["pgd"]).threats
-    assert (
-        "surrogate" in threats["transfer"] and "base" in threats["graybox"] and "attacks" in threats["query"]
-    )
+    assert "surrogate" in threats["transfer"] and "base" in threats["graybox"] and "attacks" in threats["query"]
 
 
 def test_what_is_served_is_what_is_scored():
@@ -263,9 +246,7 @@ class TestChecks:
     def test_another_threat_beating_whitebox_is_called_out(self):
         model = NoisyLinear()
         images, labels = model.task(60)
-        verdict = rn.evaluate(
-            model, images, labels, 0.01, attacks=[lambda _, images, labels: images, "square"]
-        )
+        verdict = rn.evaluate(model, images, labels, 0.01, attacks=[lambda _, images, labels: images, "square"])
         assert "query threat beat the white-box attack" in verdict.warnings[0]
         assert verdict.threats["whitebox"].value == model.chance(images, labels, 0.01).mean()
 

@@ -76,9 +76,7 @@ def test_two_humps_are_a_mixture_and_an_odd_shape_is_empirical():
         name: pytest.approx(truth, abs=0.02)
         for name, truth in (("shares", [0.3, 0.7]), ("locs", [-1, 1]), ("scales", [0.1, 0.5]))
     }
-    assert (
-        law_of(*(random.random((3, 30_000)) + 2 * random.integers(5, size=(3, 30_000)))).family == "empirical"
-    )
+    assert law_of(*(random.random((3, 30_000)) + 2 * random.integers(5, size=(3, 30_000)))).family == "empirical"
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -96,9 +94,9 @@ def test_samples_density_and_distribution_function_agree(family):
 def test_intervals_over_replicates_cover_the_truth():
     random, covered = np.random.default_rng(0), 0
     for _ in range(200):  # each network has a mean of its own, so its weights are not independent
-        low, high = law_of(
-            *(random.normal(size=(5, 200)) + random.normal(size=(5, 1))), family="normal"
-        ).evidence["intervals"]["loc"]
+        low, high = law_of(*(random.normal(size=(5, 200)) + random.normal(size=(5, 1))), family="normal").evidence[
+            "intervals"
+        ]["loc"]
         covered += low < 0 < high
     assert 180 <= covered <= 198
 
@@ -195,9 +193,7 @@ def test_a_known_permutation_and_rescaling_are_undone():
         state[f"conv{layer}.weight"] = weight[inputs] * (0.2 + 5 * torch.rand(len(weight), 1, 1, 1))
         state |= {f"bn{layer}.{part}": state[f"bn{layer}.{part}"][inputs] for part in ("weight", "bias")}
     state["fc.weight"] = state["fc.weight"].unflatten(1, (-1, 16))[:, inputs].flatten(1)
-    torch.testing.assert_close(
-        align(read_network(state), read_network(reference)), read_network(reference).parameters
-    )
+    torch.testing.assert_close(align(read_network(state), read_network(reference)), read_network(reference).parameters)
 
 
 def test_channels_from_a_concatenation_are_matched_too():
@@ -223,16 +219,13 @@ def test_weight_laws_centre_on_the_reference_and_shrink_only_what_is_noise():
         assert torch.equal(law.centre, centre)
         assert (law.scale / spread).log().abs().median() < most
         drawn = law.sample(centre.shape)
-        assert law.log_prob(drawn).numpy() == pytest.approx(
-            stats.norm.logpdf(drawn, centre, law.scale), abs=1e-4
-        )
+        assert law.log_prob(drawn).numpy() == pytest.approx(stats.norm.logpdf(drawn, centre, law.scale), abs=1e-4)
 
 
 def test_filter_laws_keep_the_correlation_inside_a_kernel():
     centre = torch.randn(64, 1, 3, 3) * 5
     networks = [
-        {"w": centre + 0.1 * (0.8 * torch.randn(64, 1, 1, 1) + 0.6 * torch.randn_like(centre))}
-        for _ in range(10)
+        {"w": centre + 0.1 * (0.8 * torch.randn(64, 1, 1, 1) + 0.6 * torch.randn_like(centre))} for _ in range(10)
     ]
     law = rn.fit_laws(networks, "filter", reference={"w": centre})["w"]
     changes = (law.sample((500, *centre.shape)) - centre).view(-1, 9)

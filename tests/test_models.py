@@ -7,9 +7,7 @@ import robustnets as rn
 from robustnets.models.architecture import BUILDERS, Architecture
 
 
-@pytest.mark.parametrize(
-    ("name", "convolutions", "linear"), [("cnn", 3, 1), ("vgg16", 13, 3), ("inception_v3", 94, 1)]
-)
+@pytest.mark.parametrize(("name", "convolutions", "linear"), [("cnn", 3, 1), ("vgg16", 13, 3), ("inception_v3", 94, 1)])
 def test_each_has_its_layers_and_every_weight_learns(name, convolutions, linear):
     model = Architecture(name, width=0.25, classes=7).build()
     kinds = [type(module) for module in model.modules()]
@@ -31,9 +29,7 @@ def test_full_width_has_torchvisions_convolutions(name):
             if name == "vgg16"
             else torchvision.models.Inception3(aux_logits=False, init_weights=False)
         )
-    assert [p.shape for p in ours.parameters() if p.ndim == 4] == [
-        p.shape for p in stock.parameters() if p.ndim == 4
-    ]
+    assert [p.shape for p in ours.parameters() if p.ndim == 4] == [p.shape for p in stock.parameters() if p.ndim == 4]
 
 
 @pytest.mark.parametrize("name", BUILDERS)

@@ -26,8 +26,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(
-    "damage",
-    [lambda data: data[:-9], lambda data: data[:-1] + b"\x01", lambda data: b"", lambda data: data[:40]],
+    "damage", [lambda data: data[:-9], lambda data: data[:-1] + b"\x01", lambda data: b"", lambda data: data[:40]]
 )
 def test_a_damaged_file_is_named(replicates, tmp_path, damage):
     (file := tmp_path / "copy.safetensors").write_bytes(damage(replicates[0].read_bytes()))
@@ -51,12 +50,8 @@ def test_an_edited_result_and_a_newer_format_are_refused(tmp_path):
         lambda state, file: torch.save(state, file),
         lambda state, file: torch.save(state, file, _use_new_zipfile_serialization=False),
         lambda state, file: safetensors.torch.save_file(state, file),
-        lambda state, file: torch.save(
-            {"epoch": 3, "net": {f"module.{k}": v for k, v in state.items()}}, file
-        ),
-        lambda state, file: torch.save(
-            {"state_dict": {f"model._orig_mod.{k}": v for k, v in state.items()}}, file
-        ),
+        lambda state, file: torch.save({"epoch": 3, "net": {f"module.{k}": v for k, v in state.items()}}, file),
+        lambda state, file: torch.save({"state_dict": {f"model._orig_mod.{k}": v for k, v in state.items()}}, file),
         lambda state, file: torch.save({"model": {"state_dict": state}, "best": torch.tensor(0.9)}, file),
     ],
 )

@@ -21,17 +21,13 @@ class NoisyLinear(nn.Module):
     def forward(self, images):
         score = self.signal(images)
         if self.sigma:
-            score = score + self.sigma * torch.randn(
-                1 if self.shared else len(images), generator=self.generator
-            )
+            score = score + self.sigma * torch.randn(1 if self.shared else len(images), generator=self.generator)
         return self.gain * torch.stack([-score, score], 1) / 2 + self.offset
 
     @torch.no_grad()
     def task(self, count, seed=0):
         """Images in [0.25, 0.75], so that no small ball meets the edge of [0, 1]; and their noiseless labels."""
-        images = (
-            0.25 + torch.rand(count, *self.weight.shape, generator=torch.Generator().manual_seed(seed)) / 2
-        )
+        images = 0.25 + torch.rand(count, *self.weight.shape, generator=torch.Generator().manual_seed(seed)) / 2
         return images, (self.signal(images) > 0).long()
 
     @torch.no_grad()

@@ -11,3 +11,4 @@ shift: 2
 flip: true
 adversary: none
 eps: 0
+muon_lr: 0

@@ -59,9 +59,7 @@ class _Search:
         margin = margins(logits, labels)
         self.clean_margin = margin.mean(1)
         rivals = logits.mean(1).scatter(1, labels[:, None], -torch.inf)
-        self.rivals = rivals.topk(
-            min(target.classes - 1, effort * (4 if self.noisy or to_transfer else 9))
-        ).indices
+        self.rivals = rivals.topk(min(target.classes - 1, effort * (4 if self.noisy or to_transfer else 9))).indices
         noise = margin.std(1, correction=int(margin.shape[1] > 1))
         self.best = Runs(
             images,
@@ -70,7 +68,7 @@ class _Search:
             torch.full_like(labels, ANY_RIVAL),
             margin.mean(1),
             noise,
-            margin.amin(1),
+            torch.zeros_like(labels).bool(),
             torch.ones_like(labels),
         )
 
@@ -130,21 +128,15 @@ class _Search:
         best = self.best
         if self.to_transfer:
             return torch.arange(len(best), device=best.labels.device)
-        best.noise = best.noise.maximum(
-            best.noise.square().mean().sqrt() / 2
-        )  # a few draws can agree by luck
+        best.noise = best.noise.maximum(best.noise.square().mean().sqrt() / 2)  # a few draws can agree by luck
         noise = self._served_noise(best.noise)
         # The slack covers the rounding of a search in bfloat16.
         unfooled = best.margin >= -sure * noise - 0.01 * self.target.spread
         taken = (self.clean_margin - best.margin).clamp(min=0)
         within = (
-            reach == math.inf
-            or self.effort > 2
-            or best.margin <= 2 * noise + reach * taken + 0.01 * self.target.spread
+            reach == math.inf or self.effort > 2 or best.margin <= 2 * noise + reach * taken + 0.01 * self.target.spread
         )
-        # A single draw that was fooled once can be fooled again, even where the others pull against it.
-        once_fooled = (best.lowest < 0) & (self.target.members == 1)
-        return (unfooled & (once_fooled | within)).nonzero()[:, 0]
+        return (unfooled & (best.opposed | within)).nonzero()[:, 0]
 
     def _served_noise(self, noise: Tensor) -> Tensor:
         """An ensemble averages its members' noise down, but is not quite the mean of their margins."""
@@ -154,27 +146,23 @@ class _Search:
     def _draws_needed(self, runs: Runs) -> Tensor:
         """More draws a step for an image whose draws' gradients point apart, and most where they oppose."""
         needed = torch.ones_like(runs.labels)
-        for rows in (
-            torch.arange(len(runs), device=needed.device).split(self.target.batch) if len(runs) else []
-        ):
+        for rows in torch.arange(len(runs), device=needed.device).split(self.target.batch) if len(runs) else []:
             part = runs[rows]
-            first, *others = (
-                margin_gradient(self.target, part.point, part.labels, part.rival, "mean", part.noise, True)[
+            first, second = (
+                margin_gradient(self.target, part.point, part.labels, part.rival, "mean", part.noise, True)[1].flatten(
                     1
-                ].flatten(1)
-                for _ in range(4)
+                )
+                for _ in range(2)
             )
-            agreement = functional.cosine_similarity(first, torch.stack(others), dim=2, eps=1e-30).amin(0)
+            agreement = functional.cosine_similarity(first, second, eps=1e-30)
             usual = (2 / agreement.clamp(min=0.01) - 2).ceil().clamp(1, 2 if self.target.members == 1 else 5)
-            needed[rows] = torch.where(agreement < 0, 8, usual).long()
+            needed[rows] = torch.where(part.opposed, 8, usual).long()
         return needed
 
     def _gain(self, before: Tensor, runs: Runs, first: bool) -> float:
         """The share of all images that another round like the last might fool."""
         if not self.noisy:
-            return ((runs.margin > 0) & (before - runs.margin > 2 * runs.margin)).sum().item() / len(
-                self.best
-            )
+            return ((runs.margin > 0) & (before - runs.margin > 2 * runs.margin)).sum().item() / len(self.best)
         noise = self._served_noise(runs.noise).clamp(min=1e-30)
         gains = torch.special.ndtr(before / noise) - torch.special.ndtr(runs.margin / noise)
         surely = (gains.sum() - 2 * gains.square().sum().sqrt()).item() / len(self.best)

@@ -25,9 +25,7 @@ class Averaged(nn.Module):
 
     def __init__(self, target: Target, device: torch.device, gradients: bool = True) -> None:
         super().__init__()
-        self.anchor = nn.Parameter(
-            torch.empty(0, device=device), requires_grad=False
-        )  # tells attacks the device
+        self.anchor = nn.Parameter(torch.empty(0, device=device), requires_grad=False)  # tells attacks the device
         self.target, self.gradients = target, gradients
         self.draws = min(max(4, target.members), 16) if gradients and target.noisy_gradient else 1
         self.eval()
@@ -43,11 +41,7 @@ class Averaged(nn.Module):
         else:
             scores = self.target.outputs(images)
         # CW, EAD and UPGD hide a class by multiplying its score with 0, so every score must be above 0.
-        return (
-            scores
-            - scores.detach().amin(1, keepdim=True).clamp(min=scores.detach().amax(1, keepdim=True) - 1e3)
-            + 1
-        )
+        return scores - scores.detach().amin(1, keepdim=True).clamp(min=scores.detach().amax(1, keepdim=True) - 1e3) + 1
 
 
 def _usable(gradient: Tensor) -> Tensor:
@@ -71,9 +65,7 @@ def run_named(name: str, target: Target, images: Tensor, labels: Tensor, budget:
     return Found(candidates, nearest=candidates[0] if entry.kind == "minimal" else None)
 
 
-def run_callable(
-    attack: Callable[..., Any], target: Target, images: Tensor, labels: Tensor, ball: Ball
-) -> Found:
+def run_callable(attack: Callable[..., Any], target: Target, images: Tensor, labels: Tensor, ball: Ball) -> Found:
     """`attack(model, images, labels)`, with `eps` and `norm` if it takes them; or a torchattacks object."""
     if hasattr(attack, "get_logits"):
         found = attack(images.clone(), labels.clone())
@@ -84,9 +76,7 @@ def run_callable(
         found = attack(Averaged(target, images.device), images.clone(), labels.clone(), **options)
     if not isinstance(found, Tensor) or found.shape != images.shape:
         what = f"shape {tuple(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
-        raise InputError(
-            f"an attack must return a tensor of the images' shape {tuple(images.shape)}, not {what}"
-        )
+        raise InputError(f"an attack must return a tensor of the images' shape {tuple(images.shape)}, not {what}")
     return Found([found.detach().to(images)])
 
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from robustnets.attacks.ball import Ball
 from robustnets.attacks.target import Target, margins
@@ -25,8 +26,8 @@ class Runs:
     """The mean margin at `point` over draws; negative means fooled."""
     noise: Tensor
     """The standard deviation of that margin over draws."""
-    lowest: Tensor
-    """The lowest margin of any draw on the way here."""
+    opposed: Tensor
+    """Whether one draw's gradient has pointed against the others', so that their mean may hide a way down."""
     draws: Tensor
     """How many draws each step takes."""
 
@@ -46,27 +47,17 @@ Focus = Literal["mean", "unfooled", "boundary"]
 
 
 def descend(
-    target: Target,
-    ball: Ball,
-    runs: Runs,
-    steps: int,
-    stride: float,
-    focus: Focus = "mean",
-    rough: bool = True,
+    target: Target, ball: Ball, runs: Runs, steps: int, stride: float, focus: Focus = "mean", rough: bool = True
 ) -> Runs:
     """`runs` after `steps` momentum steps, whose length shrinks from `stride` times eps to nothing."""
     result = runs[torch.arange(len(runs), device=runs.labels.device)]
-    for rows in torch.arange(len(runs), device=runs.labels.device).tensor_split(
-        -(-len(runs) // target.batch) or 1
-    ):
+    for rows in torch.arange(len(runs), device=runs.labels.device).tensor_split(-(-len(runs) // target.batch) or 1):
         if len(rows):
             result[rows] = _descend(target, ball, runs[rows], steps, stride, focus, rough)
     return result
 
 
-def _descend(
-    target: Target, ball: Ball, runs: Runs, steps: int, stride: float, focus: Focus, rough: bool
-) -> Runs:
+def _descend(target: Target, ball: Ball, runs: Runs, steps: int, stride: float, focus: Focus, rough: bool) -> Runs:
     noisy = target.noisy_gradient
     point, momentum = runs.point.clone(), torch.zeros_like(runs.point)
     kept = torch.full_like(runs.margin, torch.inf)
@@ -81,8 +72,11 @@ def _descend(
             margin, gradient = margin_gradient(
                 target, point[rows], runs.labels[rows], runs.rival[rows], focus, width, rough
             )
+            if noisy and focus == "mean":
+                runs.opposed[rows] |= (
+                    functional.cosine_similarity(gradient.flatten(1), momentum[rows].flatten(1), eps=1e-30) < -0.5
+                )
             momentum.index_add_(0, rows, gradient)
-            runs.lowest[rows] = runs.lowest[rows].minimum(margin.amin(1))
             if step >= steps // 2:
                 late[:, rows] += torch.stack([torch.ones_like(margin), margin, margin**2]).double().mean(2)
         if not noisy:
@@ -112,9 +106,7 @@ def margin_gradient(
     logits = target.logits(images, rough)
     margin = margins(logits, labels)
     rows = torch.arange(len(images), device=images.device)
-    aimed = torch.where(
-        rivals[:, None] == ANY_RIVAL, margin, logits[rows, :, labels] - logits[rows, :, rivals]
-    )
+    aimed = torch.where(rivals[:, None] == ANY_RIVAL, margin, logits[rows, :, labels] - logits[rows, :, rivals])
     weight = torch.ones_like(margin)
     if focus != "mean":
         standing = (margin.detach() / width[:, None].clamp(min=1e-30)).clamp(-20, 20)

@@ -21,9 +21,7 @@ class Opened(TorchFunctionMode):
         self.logits: list[Tensor] = []
         self._decided: set[Any] = set()
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, first = getattr(func, "__name__", ""), args[0] if args else None
         if name == "_set_grad_enabled" and not first and torch.is_grad_enabled():
             return None  # a `no_grad` inside the model
@@ -34,11 +32,7 @@ class Opened(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         if name in _STEPS:
             return result.detach() + (first - first.detach())
-        if (
-            name in _DECISIONS
-            and not self._follows_decision(first)
-            and (logits := self._by_member(first)) is not None
-        ):
+        if name in _DECISIONS and not self._follows_decision(first) and (logits := self._by_member(first)) is not None:
             self.logits.append(logits)
             self._decided.add(first.grad_fn)
         return result

@@ -67,10 +67,7 @@ def _with_gradient(target: Target, images: Tensor, labels: Tensor) -> Target:
             break
     if most == len(images) and target.dtype == torch.float32 and has_fast_bf16(images.device):
         rough = _gradient(replace(best, rough_ok=True), images, labels)
-        if (
-            rough is not None
-            and functional.cosine_similarity(rough[0].flatten(1), gradient.flatten(1)).median() > 0.95
-        ):
+        if rough is not None and functional.cosine_similarity(rough[0].flatten(1), gradient.flatten(1)).median() > 0.95:
             return replace(best, rough_ok=True)
     return best
 

@@ -36,18 +36,14 @@ def _search(
     reach, rate = 1.7 if target.random else 1.0, 2.2 / pairs**0.5
 
     def at(leaning: Tensor, clean: Tensor) -> Tensor:
-        return ball.project(
-            clean + ball.eps * (leaning if ball.norm == "linf" else ball.steepest(leaning)), clean
-        )
+        return ball.project(clean + ball.eps * (leaning if ball.norm == "linf" else ball.steepest(leaning)), clean)
 
     for pair in range(pairs):
         pattern = _pattern(clean[rows], _PATTERNS[pair % len(_PATTERNS)], generator)
         answers = []
         for side in (reach, -reach):
             query = at(leaning[rows] + side * pattern, clean[rows])
-            answers.append(
-                margin := margins(target.outputs(query), labels[rows]).nan_to_num(0).clamp(-1e15, 1e15)
-            )
+            answers.append(margin := margins(target.outputs(query), labels[rows]).nan_to_num(0).clamp(-1e15, 1e15))
             lower = margin < lowest[rows]
             best[rows[lower]], lowest[rows[lower]] = query[lower], margin[lower].to(lowest)
         gap, memory = (answers[0] - answers[1]).to(lowest), max(1 / (pair + 1), 0.05)

@@ -90,12 +90,7 @@ ATTACKS = {
     "deepfool": Entry("DeepFool", lambda b: {"steps": b.steps}, _BOTH, "minimal"),
     "eaden": Entry(
         "EADEN",
-        lambda b: {
-            "max_iterations": 2 * b.steps,
-            "binary_search_steps": 4,
-            "initial_const": 0.1,
-            "abort_early": False,
-        },
+        lambda b: {"max_iterations": 2 * b.steps, "binary_search_steps": 4, "initial_const": 0.1, "abort_early": False},
         _BOTH,
         "minimal",
     ),
@@ -130,9 +125,7 @@ def resolve(name: str, norm: str) -> tuple[str, ...]:
     return GROUPS.get(name, (name,))
 
 
-def unfit(
-    name: str, norm: str, classes: int | None = None, shape: tuple[int, ...] | None = None
-) -> str | None:
+def unfit(name: str, norm: str, classes: int | None = None, shape: tuple[int, ...] | None = None) -> str | None:
     """Why the attack cannot run on such a task, if it cannot."""
     entry = ATTACKS[name]
     if norm not in entry.norms:

@@ -70,16 +70,12 @@ class Target:
         if served.shape == (len(images), self.classes):
             return served.argmax(1)
         if served.numel() != len(images):
-            raise InputError(
-                f"the model's predict must return a label for each image, not shape {tuple(served.shape)}"
-            )
+            raise InputError(f"the model's predict must return a label for each image, not shape {tuple(served.shape)}")
         return served.flatten()
 
     def logits(self, images: Tensor, rough: bool = False) -> Tensor:
         """(N, members, classes): differentiable scores of one draw, in one call."""
-        self.usage["gradients" if images.requires_grad and torch.is_grad_enabled() else "queries"] += len(
-            images
-        )
+        self.usage["gradients" if images.requires_grad and torch.is_grad_enabled() else "queries"] += len(images)
         with torch.autocast(images.device.type, torch.bfloat16, enabled=rough and self.rough_ok):
             if self.route == "member":
                 return _as_scores(self._call(self._drawing.member, images), images)[:, None]
@@ -112,12 +108,7 @@ class Target:
 
 def _as_scores(answer: Any, images: Tensor) -> Tensor:
     scores = getattr(answer, "logits", answer)
-    if (
-        not isinstance(scores, Tensor)
-        or scores.ndim != 2
-        or len(scores) != len(images)
-        or scores.shape[1] < 2
-    ):
+    if not isinstance(scores, Tensor) or scores.ndim != 2 or len(scores) != len(images) or scores.shape[1] < 2:
         found = f"shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else f"a {type(scores).__name__}"
         raise InputError(
             f"the model must return (images, classes) scores for two classes or more, and returned {found}"

@@ -1,5 +1,6 @@
 """Composing and checking the settings of every job, before any of them runs."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice, product
@@ -28,9 +29,7 @@ MOST_JOBS = 10_000
 def register_attacks() -> None:
     """Make `attack=pgd` a preset, for every attack in the table."""
     for name in [*ATTACKS, *GROUPS]:
-        ConfigStore.instance().store(
-            name, {"defaults": ["strong", "_self_"], "names": [name]}, group="attack"
-        )
+        ConfigStore.instance().store(name, {"defaults": ["strong", "_self_"], "names": [name]}, group="attack")
 
 
 def to_settings(config: DictConfig) -> Settings:
@@ -43,9 +42,7 @@ def to_settings(config: DictConfig) -> Settings:
     return Settings.parse(values)
 
 
-def checked_jobs(
-    verb: str, overrides: list[str], sweep: bool
-) -> tuple[list[str], list[tuple[list[str], Settings]]]:
+def checked_jobs(verb: str, overrides: list[str], sweep: bool) -> tuple[list[str], list[tuple[list[str], Settings]]]:
     """The overrides with those that they imply, and each job's own overrides and settings."""
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         choices = _choices(overrides, sweep)
@@ -58,6 +55,8 @@ def checked_jobs(
                 if key_of(key) not in given
             ]
             choices = _choices(own, True) + choices
+        elif not first.hydra.launcher._target_.endswith("BasicLauncher"):
+            raise InputError("a launcher runs the jobs of a sweep: add -m")
         implied = _implied(verb, overrides) if first.checkpoint else []
         if (count := prod(map(len, choices))) > MOST_JOBS:
             raise InputError(f"this sweep has {count} jobs, and the limit is {MOST_JOBS}")
@@ -79,9 +78,7 @@ def _choices(overrides: list[str], sweep: bool) -> list[list[str]]:
     for text in overrides:
         parsed = _parsed(text)
         if parsed.is_sweep_override() and not sweep:
-            raise InputError(
-                f"{text} gives several values: add -m to sweep over them, or write a list as [a,b]"
-            )
+            raise InputError(f"{text} gives several values: add -m to sweep over them, or write a list as [a,b]")
         if parsed.is_discrete_sweep():
             values = list(islice(parsed.sweep_string_iterator(), MOST_JOBS + 1))
             choices.append([f"{parsed.get_key_element()}={value}" for value in values])
@@ -94,9 +91,7 @@ def _parsed(text: str) -> Override:
     try:
         return OverridesParser.create().parse_overrides([text])[0]
     except HydraException:
-        raise InputError(
-            f"cannot read {text!r}: a setting is key=value, with quotes around an unusual value"
-        ) from None
+        raise InputError(f"cannot read {text!r}: a setting is key=value, with quotes around an unusual value") from None
 
 
 def _compose(overrides: list[str]) -> DictConfig:
@@ -106,7 +101,7 @@ def _compose(overrides: list[str]) -> DictConfig:
         if group == "attack" and name not in preset_names(group):
             resolve(name, "linf")
             require_choice(group, name, [*preset_names(group), *ATTACKS, *GROUPS])
-        elif group != "hydra" and (group, name) != ("experiment", "null"):
+        elif name != "null" or group not in ("experiment", "launcher"):
             require_choice(group, name, preset_names(group))
     with _plain_hydra_errors():
         try:
@@ -122,9 +117,7 @@ def _refuse_unknown_keys(known: DictConfig, overrides: list[str]) -> None:
         for part in [] if text.startswith(("+", "hydra")) else key_of(text).split("."):
             if not isinstance(node, DictConfig):
                 break
-            if part not in (keys := [str(key) for key in node]) and not (
-                node is known and preset_names(part)
-            ):
+            if part not in (keys := [str(key) for key in node]) and not (node is known and preset_names(part)):
                 raise InputError(unknown_key(key_of(text), keys))
             node = node._get_node(part, validate_access=False)
 
@@ -136,4 +129,9 @@ def _plain_hydra_errors() -> Iterator[None]:
     except MissingMandatoryValue as error:
         raise InputError(f"{error.full_key} must be set") from None
     except (HydraException, OmegaConfBaseException) as error:
+        if missing := re.search(r"not find 'hydra/launcher/(joblib|submitit)", str(error)):
+            extra = {"joblib": "joblib", "submitit": "slurm"}[missing[1]]
+            raise InputError(
+                f"this launcher needs the {extra} extra: pip install '.[{extra}]' in the checkout"
+            ) from None
         raise InputError(first_line(error)) from None

@@ -23,9 +23,7 @@ def launch(verb: str, arguments: list[str]) -> None:
 
     register_attacks()
     from_file = read_settings_file(options.settings) if options.settings else []
-    overrides, jobs = checked_jobs(
-        verb, tidied([*from_file, *options.overrides], options.multirun), options.multirun
-    )
+    overrides, jobs = checked_jobs(verb, tidied([*from_file, *options.overrides], options.multirun), options.multirun)
     if not options.cfg:
         from robustnets.cli import verbs
 

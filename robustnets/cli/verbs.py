@@ -9,6 +9,7 @@ import hydra.utils
 from hydra.errors import InstantiationException
 from torch import nn
 
+from robustnets.cli.workers import train_in_parallel, worker_devices
 from robustnets.data.loading import load_dataset
 from robustnets.errors import InputError, first_line
 from robustnets.hardware import describe, keep_freed_memory
@@ -34,11 +35,9 @@ def run(verb: str, settings: Settings) -> None:
         steps = Plan(space).steps(verb)
         _print_plan(steps)
         settings.out.mkdir(parents=True, exist_ok=True)
-        context = describe(space.device) | {
-            "logger": settings.logger.name,
-            "data_root": settings.data.root and str(settings.data.root),
-        }
-        run_steps(steps, context, lambda step: terminal.announce(step.label, step.record))
+        if len(worker_devices(settings)) > 1 and any(step.kind == "replicate" and not step.done for step in steps):
+            train_in_parallel(settings, partial(_train, verb))
+        _run(space, steps)
         results = [Result(step.path, step.record) for step in steps]
         terminal.summarise(results, verb)
     if verb in ("study", "report"):
@@ -49,28 +48,37 @@ def run(verb: str, settings: Settings) -> None:
     if settings.logger.name == "wandb" and verb != "train":
         from robustnets.reports.tracking import log_results
 
-        log_results(
-            settings.logger, settings.out, verb, results or everything, settings.model_dump(mode="json")
-        )
+        log_results(settings.logger, settings.out, verb, results or everything, settings.model_dump(mode="json"))
+
+
+def _run(space: Workspace, steps: list[Step], wait: bool = True) -> None:
+    root = space.settings.data.root
+    context = describe(space.device) | {"logger": space.settings.logger.name, "data_root": root and str(root)}
+    run_steps(steps, context, lambda step: terminal.announce(step.label, step.record), wait)
+
+
+def _train(verb: str, settings: Settings, is_first: bool) -> None:
+    """One worker's part. The first shows its progress, and stays until every replicate is there."""
+    keep_freed_memory()
+    space = _workspace(settings)
+    space.show_progress = is_first
+    _run(space, [step for step in Plan(space).steps(verb) if step.kind == "replicate"], wait=is_first)
 
 
 def preview(verb: str, jobs: list[Settings]) -> None:
     """Plan every job, which refuses a wrong one; and for a dry run, print the plan with its time."""
     if verb == "report":
         return
+    keep_freed_memory()
     shared: dict[str, Step] = {}
     for settings in jobs:
         shared |= {
-            step.identity: step
-            for step in Plan(_workspace(settings)).steps(verb)
-            if step.identity not in shared
+            step.identity: step for step in Plan(_workspace(settings)).steps(verb) if step.identity not in shared
         }
     if any(settings.dry_run for settings in jobs):
         steps = list(shared.values())
         _print_plan(steps)
-        terminal.say(
-            f"Estimated time: {terminal.duration(sum(step.seconds() for step in steps if not step.done))}"
-        )
+        terminal.say(f"Estimated time: {terminal.duration(sum(step.seconds() for step in steps if not step.done))}")
 
 
 def _print_plan(steps: list[Step]) -> None:
@@ -90,9 +98,7 @@ def _workspace(settings: Settings) -> Workspace:
 
 
 def _factory(custom: CustomModel) -> Factory:
-    if (
-        here := str(Path.cwd())
-    ) not in sys.path:  # as under `python script.py`, a user's modules are found here
+    if (here := str(Path.cwd())) not in sys.path:  # as under `python script.py`, a user's modules are found here
         sys.path.append(here)
     try:
         target = hydra.utils.get_object(custom.target)

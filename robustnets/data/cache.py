@@ -15,19 +15,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get("ROBUSTNETS_CACHE") or Path(home) / "robustnets")
 
 
-def decoded(
-    name: str, files: Sequence[Path], decode: Callable[[], tuple[Split, Split]]
-) -> tuple[Split, Split]:
+def decoded(name: str, files: Sequence[Path], decode: Callable[[], tuple[Split, Split]]) -> tuple[Split, Split]:
     """The training and test splits that `decode` makes of `files`, from the cache while those are unchanged."""
-    stamps = [
-        (str(file.resolve()), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files
-    ]
+    stamps = [(str(file.resolve()), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
     path = cache_folder() / f"{name}-{content_hash([REVISIONS['dataset'], stamps])[:16]}.safetensors"
     with suppress(InputError):  # an absent or damaged cache is decoded again
         _, held = read_record(path)
-        return Split(held["train.images"], held["train.labels"]), Split(
-            held["test.images"], held["test.labels"]
-        )
+        return Split(held["train.images"], held["train.labels"]), Split(held["test.images"], held["test.labels"])
     train, test = decode()
     tensors = {
         "train.images": train.images,

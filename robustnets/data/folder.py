@@ -42,9 +42,7 @@ def load_folder(root: Path, size: int, mirror: bool) -> Dataset:
     held_out = next((parts[name] for name in _TEST_FOLDERS if name in parts and "train" in parts), None)
     test = _list_classes(held_out) if held_out else None
     if len(train) < 2:
-        raise InputError(
-            f"{parts.get('train', root)} needs a folder of images for each of two classes or more"
-        )
+        raise InputError(f"{parts.get('train', root)} needs a folder of images for each of two classes or more")
     if test is not None and (strangers := sorted(test.keys() - train.keys()) or not test):
         found = "has no folder of images for any class" if not test else f"has {strangers}, which train lacks"
         raise InputError(f"{held_out} {found}")
@@ -81,9 +79,7 @@ def _read(listing: Listing, classes: tuple[str, ...], size: int) -> Split:
     for row, (file, _) in enumerate(labelled):
         try:
             with Image.open(file) as picture:
-                picture.draft(
-                    None, (2 * size, 2 * size)
-                )  # a large JPEG decodes far faster at a fraction of its size
+                picture.draft(None, (2 * size, 2 * size))  # a large JPEG decodes far faster at a fraction of its size
                 images[row] = to_pixels(ImageOps.exif_transpose(picture), size)
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise InputError(

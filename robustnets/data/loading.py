@@ -17,11 +17,7 @@ _PUBLISHED = {source.name: source for source in (CIFAR10, CIFAR100, MNIST)}
 
 
 def load_dataset(
-    name: str = "cifar10",
-    root: str | os.PathLike[str] | None = None,
-    *,
-    size: int = SIDE,
-    mirror: bool = True,
+    name: str = "cifar10", root: str | os.PathLike[str] | None = None, *, size: int = SIDE, mirror: bool = True
 ) -> Dataset:
     """The data set `name`, from `root` or else `ROBUSTNETS_DATA`. With neither, it is downloaded.
 

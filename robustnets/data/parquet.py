@@ -17,9 +17,7 @@ def find_shards(root: Path, split: str) -> list[Path]:
     """A split's shards in `root` or one folder down, in order. Refuses an incomplete set."""
     shards = sorted(root.glob(f"{split}*.parquet")) or sorted(root.glob(f"*/{split}*.parquet"))
     if len(folders := {shard.parent.name for shard in shards}) > 1:
-        raise InputError(
-            f"{root} has Parquet files in {' and '.join(sorted(folders))}; point data.root at one"
-        )
+        raise InputError(f"{root} has Parquet files in {' and '.join(sorted(folders))}; point data.root at one")
     numbered = [match for shard in shards if (match := re.search(r"-(\d+)-of-(\d+)", shard.name))]
     if numbered:
         total = int(numbered[0][2])
@@ -41,9 +39,7 @@ def read_shards(shards: Sequence[Path], label_column: str) -> Split:
             image_column = next((name for name in ("img", "image") if name in names), None)
             if image_column is None or label_column not in names:
                 raise ValueError(f"it needs the columns img and {label_column}, and has {', '.join(names)}")
-            images += [
-                to_pixels(Image.open(io.BytesIO(row["bytes"]))) for row in table[image_column].to_pylist()
-            ]
+            images += [to_pixels(Image.open(io.BytesIO(row["bytes"]))) for row in table[image_column].to_pylist()]
             labels += [int(label) for label in table[label_column].to_pylist()]
         except (pyarrow.ArrowException, OSError, ValueError, TypeError, KeyError) as error:
             raise InputError(f"{shard} is truncated or damaged: {first_line(error)[-140:]}") from None

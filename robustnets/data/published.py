@@ -67,10 +67,7 @@ def load_published(source: Published, root: Path | None) -> Dataset:
         train, test = decoded(
             source.name,
             [*shards[0], *shards[1]],
-            lambda: (
-                read_shards(shards[0], source.label_column),
-                read_shards(shards[1], source.label_column),
-            ),
+            lambda: (read_shards(shards[0], source.label_column), read_shards(shards[1], source.label_column)),
         )
 
     if (len(train), len(test)) != source.sizes:
@@ -90,9 +87,7 @@ def _read_torchvision(source: Published, root: Path) -> tuple[Split, Split]:
         try:
             held = getattr(datasets, source.torchvision_class)(root, train=train)
         except RuntimeError:
-            raise InputError(
-                f"{root / source.folder} is incomplete or damaged; delete or replace it"
-            ) from None
+            raise InputError(f"{root / source.folder} is incomplete or damaged; delete or replace it") from None
         images = np.stack([to_pixels(Image.fromarray(image)) for image in np.asarray(held.data)])
         return Split(torch.from_numpy(images).contiguous(), torch.as_tensor(held.targets))
 

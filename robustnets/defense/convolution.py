@@ -22,12 +22,7 @@ def per_image_convolution(
     """`convolve` on inputs (N, C, ...) and weights (N, filters, C / groups, ...), without a bias."""
     if torch.is_autocast_enabled(inputs.device.type):
         inputs = inputs.to(torch.get_autocast_dtype(inputs.device.type))
-    if (
-        inputs.ndim == 4
-        and groups == 1
-        and weights[0, 0].numel() <= _SMALL_PATCH
-        and not isinstance(padding, str)
-    ):
+    if inputs.ndim == 4 and groups == 1 and weights[0, 0].numel() <= _SMALL_PATCH and not isinstance(padding, str):
         return _by_patches(inputs, weights, _pair(stride), _pair(padding), _pair(dilation))
     count = len(inputs)
     stacked = inputs.reshape(1, -1, *inputs.shape[2:])

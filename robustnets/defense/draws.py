@@ -30,9 +30,7 @@ class Drawing:
             raise InputError(f"there is no law for {name}; fit the laws to replicates of this architecture")
         law = self.laws[name]
         units = weight.numel() // law.unit
-        chosen = _choose(
-            units, max(1, round(self.fraction * units)) if self.fraction else 0, count, generator
-        )
+        chosen = _choose(units, max(1, round(self.fraction * units)) if self.fraction else 0, count, generator)
         values = law.draw(chosen, generator).to(weight)
         copies = weight.reshape(1, units, law.unit).repeat(count, 1, 1)
         copies.scatter_(1, chosen.to(weight.device).unsqueeze(2).expand_as(values), values)
@@ -49,18 +47,11 @@ class Drawn(TorchFunctionMode):
         self, network: nn.Module, drawing: Drawing, generator: torch.Generator, per_image: bool = True
     ) -> None:
         super().__init__()
-        self._network, self._drawing, self._generator, self._per_image = (
-            network,
-            drawing,
-            generator,
-            per_image,
-        )
+        self._network, self._drawing, self._generator, self._per_image = (network, drawing, generator, per_image)
         self.drawn: dict[str, Tensor] = {}
         self._names: dict[int, str] = {}
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _CONVOLUTIONS:
             return self._convolve(func, *args, **kwargs or {})
         return func(*args, **kwargs or {})
@@ -87,9 +78,7 @@ class Drawn(TorchFunctionMode):
         if len(weights) == 1:
             return func(input, weights[0], bias, *args, **kwargs)
         outputs = per_image_convolution(func, input, weights, *args, **kwargs)
-        return (
-            outputs if bias is None else outputs + bias.to(outputs.dtype).view(-1, *[1] * (outputs.ndim - 2))
-        )
+        return outputs if bias is None else outputs + bias.to(outputs.dtype).view(-1, *[1] * (outputs.ndim - 2))
 
     def _name_of(self, weight: Tensor) -> str | None:
         """None for a fixed filter kept in a buffer, such as a blur."""
@@ -106,9 +95,7 @@ class Drawn(TorchFunctionMode):
     def __exit__(self, error_type: Any, *rest: Any) -> None:
         super().__exit__(error_type, *rest)
         if error_type is None and len(self.drawn) < self._drawing.layers:
-            raise InputError(
-                f"layers={self._drawing.layers}, but the forward pass runs {len(self.drawn)} convolutions"
-            )
+            raise InputError(f"layers={self._drawing.layers}, but the forward pass runs {len(self.drawn)} convolutions")
 
 
 def _choose(units: int, chosen: int, count: int, generator: torch.Generator) -> Tensor:

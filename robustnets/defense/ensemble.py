@@ -51,9 +51,7 @@ class RandomEnsemble(nn.Module):
         require_choice("combine", combine, ("mean", "vote"))
         fraction = parse_number(fraction, "fraction")
         if not 0 <= fraction <= 1:
-            raise InputError(
-                f"fraction={fraction:g} must be from 0 to 1; for {fraction:g}%, write {fraction / 100:g}"
-            )
+            raise InputError(f"fraction={fraction:g} must be from 0 to 1; for {fraction:g}%, write {fraction / 100:g}")
         self.drawing = Drawing(_kernel_laws(model, laws, layers), int(layers), fraction)
         self.members, self.combine = int(members), combine
         self.base = copy.deepcopy(model).eval().requires_grad_(False)
@@ -72,9 +70,7 @@ class RandomEnsemble(nn.Module):
         """
         log_total, votes = torch.tensor(-math.inf), torch.tensor(0)
         for logits in self._member_logits(images):
-            log_total = torch.logaddexp(
-                log_total.to(logits.device), logits.float().log_softmax(2).logsumexp(0)
-            )
+            log_total = torch.logaddexp(log_total.to(logits.device), logits.float().log_softmax(2).logsumexp(0))
             if self.combine == "vote":
                 votes = votes + functional.one_hot(logits.argmax(2), logits.shape[2]).sum(0)
         log_mean = log_total - math.log(self.members)

@@ -29,16 +29,12 @@ def load_model(file: str | os.PathLike[str], model: nn.Module | None = None) -> 
     held = record.result if record else {}
     if model is None:
         if not held.get("architecture"):
-            raise InputError(
-                f"{file} is not of our architectures: pass the network as model= (or set model._target_)"
-            )
+            raise InputError(f"{file} is not of our architectures: pass the network as model= (or set model._target_)")
         model = Architecture(**held["architecture"]).build()
         model.to(memory_format=torch.channels_last)
     elif held.get("normalize") and not isinstance(model, Normalized):
         model = Normalized(model, **held["normalize"])
-    load_weights(
-        model, {name: tensor for name, tensor in tensors.items() if not name.startswith("law/")}, file
-    )
+    load_weights(model, {name: tensor for name, tensor in tensors.items() if not name.startswith("law/")}, file)
     if "defense" in held:
         return RandomEnsemble(model, Laws.from_stored(held["laws"], tensors), **held["defense"])
     return model.eval()

@@ -37,21 +37,16 @@ def align(network: Network, reference: Network) -> dict[str, Tensor]:
                 lengths = tensor.flatten(1).norm(dim=1)
                 stretch = torch.where(lengths > 0, wanted.flatten(1).norm(dim=1) / lengths, 1)
             tensor = tensor * stretch.view(-1, *[1] * (tensor.ndim - 1))
-        elif (
-            orders and tensor.shape == orders[-1].shape
-        ):  # a bias or a norm's parameter goes with its filters
+        elif orders and tensor.shape == orders[-1].shape:  # a bias or a norm's parameter goes with its filters
             tensor = tensor[orders[-1]] * (stretch if name == layer.removesuffix("weight") + "bias" else 1)
         aligned[name] = tensor
     return aligned
 
 
-def _match(
-    tensor: Tensor, wanted: Tensor, earlier: Sequence[Tensor], move_rows: bool
-) -> tuple[Tensor, Tensor]:
+def _match(tensor: Tensor, wanted: Tensor, earlier: Sequence[Tensor], move_rows: bool) -> tuple[Tensor, Tensor]:
     """The order of `tensor`'s rows, and the tensor with rows and input channels in order."""
     ours, theirs = (
-        functional.normalize(side.flatten(1), dim=1, eps=1e-30).view(*side.shape[:2], -1)
-        for side in (tensor, wanted)
+        functional.normalize(side.flatten(1), dim=1, eps=1e-30).view(*side.shape[:2], -1) for side in (tensor, wanted)
     )
     channels = ours.shape[1]
 
@@ -68,7 +63,7 @@ def _match(
     if earlier and not feeding and channels > 1:  # fed by a concatenation, whose order must be found here
         # Sorted over the rows, a channel's weights do not depend on the rows' order.
         signatures = [side.sort(dim=0).values.transpose(0, 1).flatten(1) for side in (theirs, ours)]
-        by_signature = best_rows(_assign(-torch.cdist(*signatures)))
+        by_signature = best_rows(_assign(-torch.cdist(signatures[0], signatures[1])))
         score, rows, columns = max((score, rows, columns), by_signature, key=lambda found: found[0])
         for _ in range(3):
             likeness = theirs.transpose(0, 1).flatten(1) @ ours[rows].transpose(0, 1).flatten(1).T

@@ -28,11 +28,7 @@ def choose_law(folds: Sequence[Summary], shape: tuple[int, ...], family: str = "
     alive = whole.where(~is_dead)
     live_folds = [fold.where(np.abs(fold.values) >= dead_below) for fold in folds]
     live_folds = [fold for fold in live_folds if fold.size]
-    rests = (
-        [merge(live_folds[:i] + live_folds[i + 1 :]) for i in range(len(live_folds))]
-        if len(live_folds) > 1
-        else []
-    )
+    rests = [merge(live_folds[:i] + live_folds[i + 1 :]) for i in range(len(live_folds))] if len(live_folds) > 1 else []
     if any(rest.constant for rest in rests):
         rests = []
 
@@ -85,9 +81,7 @@ def _candidates(alive: Summary, family: str) -> dict[str, Family]:
 def _scores(fit: Family, refits: Sequence[Family], alive: Summary, folds: Sequence[Summary]) -> Floats:
     """Nats a weight: on each fold under the fit without it, or else in-sample less BIC's penalty."""
     if refits:
-        return np.array(
-            [fold.shares @ refit.log_pdf(fold.values) for fold, refit in zip(folds, refits, strict=True)]
-        )
+        return np.array([fold.shares @ refit.log_pdf(fold.values) for fold, refit in zip(folds, refits, strict=True)])
     penalty = fit.free_parameters * math.log(alive.size) / 2 / alive.size
     return np.array([alive.shares @ fit.log_pdf(alive.values) - penalty])
 
@@ -150,7 +144,4 @@ def _quality(law: LayerLaw, whole: Summary) -> dict[str, Any]:
         "quantiles": whole.quantile(ranks),
         "law_quantiles": np.interp(ranks, law.cdf(grid), grid),
     }
-    return {
-        "ks": float(gaps.max()),
-        "plot": {name: [float(f"{x:.6g}") for x in xs] for name, xs in points.items()},
-    }
+    return {"ks": float(gaps.max()), "plot": {name: [float(f"{x:.6g}") for x in xs] for name, xs in points.items()}}

@@ -107,9 +107,7 @@ def split_variance(grid: Sequence[Sequence[Weights]]) -> list[dict[str, Any]]:
     to the seed, and to the rest (a two-way analysis of variance of the quantile curves)."""
     resamples, seeds = len(grid), len(grid[0])
     if min(resamples, seeds) < 2 or any(len(row) != seeds for row in grid):
-        raise InputError(
-            "a crossed design needs every one of at least two resamples with every one of two seeds"
-        )
+        raise InputError("a crossed design needs every one of at least two resamples with every one of two seeds")
     rows = []
     for name, curve in _quantile_curves([network for row in grid for network in row])[0].items():
         cells = curve.reshape(resamples, seeds, -1) - curve.mean(0)
@@ -120,9 +118,7 @@ def split_variance(grid: Sequence[Sequence[Weights]]) -> list[dict[str, Any]]:
             "seed": max(np.square(by_seed).sum() / (seeds - 1) - rest / resamples, 0),
             "rest": rest,
         }
-        rows.append(
-            {"tensor": name} | {key: float(part / (sum(parts.values()) or 1)) for key, part in parts.items()}
-        )
+        rows.append({"tensor": name} | {key: float(part / (sum(parts.values()) or 1)) for key, part in parts.items()})
     return rows
 
 
@@ -143,11 +139,7 @@ def _quantile_curves(replicates: list[Weights]) -> tuple[dict[str, Floats], dict
             curves.setdefault(name, []).append(cells)
     stacked = {name: np.stack(held) for name, held in curves.items()}
     # The floor keeps rounding in a constant tensor from counting as its spread.
-    return (
-        {name: c / (max(c.std(), 1e-6 * abs(c.mean())) or 1) for name, c in stacked.items()},
-        dimensions,
-        starts,
-    )
+    return ({name: c / (max(c.std(), 1e-6 * abs(c.mean())) or 1) for name, c in stacked.items()}, dimensions, starts)
 
 
 def _mean_distances(
@@ -185,9 +177,7 @@ def _permutation_p(distances: Floats, in_a: NDArray[np.bool_]) -> Floats:
     if math.comb(total, size) <= _PERMUTATIONS:
         splits = np.array([np.isin(np.arange(total), chosen) for chosen in combinations(range(total), size)])
     else:
-        splits = np.vstack(
-            [in_a, np.random.default_rng(0).permuted(np.tile(in_a, (_PERMUTATIONS, 1)), axis=1)]
-        )
+        splits = np.vstack([in_a, np.random.default_rng(0).permuted(np.tile(in_a, (_PERMUTATIONS, 1)), axis=1)])
     excess = _excess(distances, splits)  # the true split is the first
     standard = excess / np.maximum(excess.std(1, keepdims=True), 1e-9)
     return (standard.max(0) >= standard[:, :1] - 1e-6).mean(1)

@@ -204,9 +204,7 @@ class GeneralisedNormal(Family):
             cusps = np.column_stack([np.append(nearest, point[0]), np.full(len(nearest) + 1, point[1])])
             point = cusps[likelihood(cusps).argmax()]
         log_beta, log_scale = profile(point[None])
-        return cls(
-            centre + unit * float(point[0]), unit * math.exp(log_scale.item()), math.exp(log_beta.item())
-        )
+        return cls(centre + unit * float(point[0]), unit * math.exp(log_scale.item()), math.exp(log_beta.item()))
 
     def _power(self, x: Floats) -> Floats:
         with np.errstate(over="ignore"):
@@ -219,19 +217,12 @@ class GeneralisedNormal(Family):
         power = self._power(x)
         # At a large beta the power underflows, where the law is flat.
         flat = np.abs(x - self.loc) / self.scale / math.gamma(1 + 1 / self.beta)
-        return (
-            0.5
-            + np.sign(x - self.loc)
-            * np.where(power < 1e-30, flat, special.gammainc(1 / self.beta, power))
-            / 2
-        )
+        return 0.5 + np.sign(x - self.loc) * np.where(power < 1e-30, flat, special.gammainc(1 / self.beta, power)) / 2
 
     def sample(self, noise: Noise) -> Tensor:
         # A uniform whose half-width is a power of a gamma variate; this form holds at any beta.
         shape = torch.full(noise.shape, 1 + 1 / self.beta, device=noise.device)
-        width = (
-            torch._standard_gamma(shape, noise.generator).log_().div_(self.beta).add_(math.log(self.scale))
-        )
+        width = torch._standard_gamma(shape, noise.generator).log_().div_(self.beta).add_(math.log(self.scale))
         return self.loc + width.exp_() * (2 * noise.uniform() - 1)
 
 
@@ -256,12 +247,7 @@ class JohnsonSU(Family):
             warped = np.arcsinh(z)
             mean = warped @ summary.shares
             variance = np.square(warped - mean[:, None]) @ summary.shares
-            return (
-                scale,
-                mean,
-                variance,
-                -(np.log(variance * scale * scale) + np.log1p(z * z) @ summary.shares) / 2,
-            )
+            return (scale, mean, variance, -(np.log(variance * scale * scale) + np.log1p(z * z) @ summary.shares) / 2)
 
         point = maximise(lambda points: profile(points)[3], np.array([0.0, 0.5]))
         scale, mean, variance, _ = (part.item() for part in profile(point[None]))

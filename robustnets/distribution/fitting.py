@@ -59,8 +59,6 @@ def _centred_laws(replicates: list[Weights], scope: str, reference: Weights | No
         for name, tensor in align(network, model).items():
             spreads[name].add(tensor)
     if not any(spread.squares.any() for spread in spreads.values()) and len(replicates) == 1:
-        raise InputError(
-            f"a {scope} law measures how networks differ, so it needs two; or use the layer scope"
-        )
+        raise InputError(f"a {scope} law measures how networks differ, so it needs two; or use the layer scope")
     centres = {} if reference is None else model.parameters
     return Laws({name: spread.law(centres.get(name)) for name, spread in spreads.items()})

@@ -26,8 +26,8 @@ class Mixture(Family):
     @classmethod
     def fit(cls, summary: Summary) -> Self:
         def bic(mixture: Mixture) -> float:
-            return mixture.free_parameters * math.log(summary.size) - 2 * summary.counts @ mixture.log_pdf(
-                summary.values
+            return mixture.free_parameters * math.log(summary.size) - 2 * float(
+                summary.counts @ mixture.log_pdf(summary.values)
             )
 
         return min((cls._fit(summary, size) for size in (2, 3)), key=bic)
@@ -54,16 +54,12 @@ class Mixture(Family):
             mass = sums[..., 0] + 1e-300
             loc = sums[..., 1] / mass
             variance = np.maximum(sums[..., 2] / mass - loc * loc, least**2)
-            return np.stack([np.log(mass), loc, np.log(variance)], 1), (np.log(total) + top)[
-                :, 0
-            ] @ summary.shares
+            return np.stack([np.log(mass), loc, np.log(variance)], 1), (np.log(total) + top)[:, 0] @ summary.shares
 
         even, nothing = np.full(size, -math.log(size)), np.zeros(size)
         side_by_side = (summary.quantile((np.arange(size) + 0.5) / size) - centre) / unit
         nested = np.linspace(-1.5, 1 + 2 * math.log(summary.std / unit), size)
-        state = _accelerated(
-            improve, np.array([[even, nothing, nested], [even, side_by_side, nothing - 1.5]])
-        )
+        state = _accelerated(improve, np.array([[even, nothing, nested], [even, side_by_side, nothing - 1.5]]))
         log_share, loc, log_variance = state[:, state[2].argsort()]
         scales = unit * np.exp(log_variance / 2)
         return cls(special.softmax(log_share).tolist(), (centre + unit * loc).tolist(), scales.tolist())
@@ -74,9 +70,7 @@ class Mixture(Family):
 
     def log_pdf(self, x: Floats) -> Floats:
         parts = zip(self.shares, self.locs, self.scales, strict=True)
-        return np.logaddexp.reduce(
-            [math.log(share + 1e-300) + Normal(*rest).log_pdf(x) for share, *rest in parts]
-        )
+        return np.logaddexp.reduce([math.log(share + 1e-300) + Normal(*rest).log_pdf(x) for share, *rest in parts])
 
     def cdf(self, x: Floats) -> Floats:
         return special.ndtr((x[..., None] - self.locs) / self.scales) @ self.shares
@@ -110,9 +104,7 @@ class Empirical(Family):
         return len(self.knots) + 2
 
     def _beyond(self, x: Floats) -> tuple[Floats, Floats]:
-        return np.maximum(self.knots[0] - x, 0) / self.tails[0], np.maximum(
-            x - self.knots[-1], 0
-        ) / self.tails[1]
+        return np.maximum(self.knots[0] - x, 0) / self.tails[0], np.maximum(x - self.knots[-1], 0) / self.tails[1]
 
     def log_pdf(self, x: Floats) -> Floats:
         densities = np.diff([0, *self.ranks, 1]) / [self.tails[0], *np.diff(self.knots), self.tails[1]]

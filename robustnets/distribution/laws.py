@@ -113,11 +113,7 @@ class CentredLaw:
     def sample(self, shape: Sequence[int] | int, generator: torch.Generator | None = None) -> Tensor:
         """Whole tensors. `shape` is the tensor's own, after any batch dimensions, or those dimensions alone."""
         shape = _as_shape(shape)
-        batch = (
-            shape[: len(shape) - len(self.shape)]
-            if shape[len(shape) - len(self.shape) :] == self.shape
-            else shape
-        )
+        batch = shape[: len(shape) - len(self.shape)] if shape[len(shape) - len(self.shape) :] == self.shape else shape
         units = torch.arange(self.centre.numel() // self.unit, device=Noise((), generator).device)
         return self.draw(units.expand(*batch, -1), generator).view(*batch, *self.shape)
 
@@ -126,10 +122,7 @@ class CentredLaw:
         noise = Noise((*units.shape, self.unit), generator).normal()
         if self.factor is not None:
             noise = (noise.view(-1, len(self.factor)) @ self.factor.to(noise.device).T).view_as(noise)
-        centre, scale = (
-            self.centre.to(noise.device).view(-1, self.unit),
-            self.scale.to(noise.device).view(-1, 1),
-        )
+        centre, scale = (self.centre.to(noise.device).view(-1, self.unit), self.scale.to(noise.device).view(-1, 1))
         return centre[units] + scale[units] * noise
 
     def log_prob(self, values: Tensor) -> Tensor:
@@ -190,13 +183,11 @@ class Laws(Mapping[str, Law]):
     def to_stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Plain data, and the tensors of centred laws under `law/`."""
         described: dict[str, Any] = {}
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, law in self.items():
             described[name] = {"family": law.family, "evidence": law.evidence}
             if isinstance(law, LayerLaw):
-                described[name] |= {
-                    key: getattr(law, key) for key in ("parameters", "shape", "dead", "dead_width")
-                }
+                described[name] |= {key: getattr(law, key) for key in ("parameters", "shape", "dead", "dead_width")}
             else:
                 parts = {part: getattr(law, part) for part in ("centre", "scale", "factor")}
                 tensors |= {f"law/{part}/{name}": value for part, value in parts.items() if value is not None}
@@ -208,9 +199,7 @@ class Laws(Mapping[str, Law]):
         for name, law in described.items():
             if "parameters" in law:
                 live = (FAMILIES | {"constant": Constant})[law["family"]](**law["parameters"])
-                laws[name] = LayerLaw(
-                    live, tuple(law["shape"]), law["dead"], law["dead_width"], law["evidence"]
-                )
+                laws[name] = LayerLaw(live, tuple(law["shape"]), law["dead"], law["dead_width"], law["evidence"])
             else:
                 centre, scale = tensors[f"law/centre/{name}"], tensors[f"law/scale/{name}"]
                 laws[name] = CentredLaw(centre, scale, tensors.get(f"law/factor/{name}"), law["evidence"])

@@ -31,9 +31,7 @@ def each_network(replicates: Iterable[Weights]) -> Iterator[Network]:
         if own != shapes:
             name = next(name for name in [*shapes, *own] if own.get(name) != shapes.get(name))
             found, wanted = (tuple(among[name]) if name in among else "absent" for among in (own, shapes))
-            raise InputError(
-                f"{label} has another architecture: {name} is {found}, and {wanted} in the first"
-            )
+            raise InputError(f"{label} has another architecture: {name} is {found}, and {wanted} in the first")
         for name, tensor in network.parameters.items():
             if not _finite(tensor):
                 raise InputError(f"{label} has NaN or infinite values in {name}; leave it out")

@@ -32,9 +32,7 @@ def run_checks(trial: Trial) -> None:
 
 def check_clean(trial: Trial, clean: Estimate) -> None:
     chance = 1 / trial.defender.classes
-    if clean.value < chance + min(
-        0.1, max(chance / 2, 2 * math.sqrt(chance * (1 - chance) / len(trial.labels)))
-    ):
+    if clean.value < chance + min(0.1, max(chance / 2, 2 * math.sqrt(chance * (1 - chance) / len(trial.labels)))):
         trial.warn(
             f"Clean accuracy is {clean.value:.1%}, near chance ({chance:.1%}), so robustness means little. "
             "Are the weights loaded, the normalisation right, and the labels in the model's order?"
@@ -48,9 +46,7 @@ def _whitebox_is_asked(trial: Trial) -> bool:
 def _check_gradients(trial: Trial) -> None:
     target = trial.defender.stream("checks", "gradients")
     if target.route is None:
-        trial.warn(
-            "The model's gradient is missing or zero, so the white-box figure comes from query attacks."
-        )
+        trial.warn("The model's gradient is missing or zero, so the white-box figure comes from query attacks.")
         _try_queries(trial)
         return
     images, labels = trial.images[:_SAMPLE].clone().requires_grad_(), trial.labels[:_SAMPLE]
@@ -96,20 +92,12 @@ def _check_convergence(trial: Trial) -> None:
     if ours:
         slow = [attempt.name for attempt in ours if attempt.improving > _MATTERS]
     else:
-        stepped = [
-            attempt for attempt in attempts if attempt.name in ATTACKS and ATTACKS[attempt.name].iterative
-        ]
+        stepped = [attempt for attempt in attempts if attempt.name in ATTACKS and ATTACKS[attempt.name].iterative]
         slow = [attempt.name for attempt in stepped[-1:] if _gains_from_more_steps(trial, attempt.name)]
     if slow:
         longer = _try_harder(trial, trial.worst_of("whitebox"))
-        outcome = (
-            "It too was still improving, so the figure may be too high."
-            if longer > _MATTERS
-            else "It settled."
-        )
-        trial.warn(
-            f"{slow[0]} was still improving at its last step, so a longer adaptive attack was added. {outcome}"
-        )
+        outcome = "It too was still improving, so the figure may be too high." if longer > _MATTERS else "It settled."
+        trial.warn(f"{slow[0]} was still improving at its last step, so a longer adaptive attack was added. {outcome}")
 
 
 def _gains_from_more_steps(trial: Trial, name: str) -> bool:
@@ -127,9 +115,7 @@ def _gains_from_more_steps(trial: Trial, name: str) -> bool:
 def _check_other_threats(trial: Trial) -> None:
     """The white-box attacker can do all that the others can, so none of them should do better."""
     others = {
-        threat: found
-        for threat in ("query", "transfer", "graybox")
-        if (found := trial.worst_of(threat)) is not None
+        threat: found for threat in ("query", "transfer", "graybox") if (found := trial.worst_of(threat)) is not None
     }
     whitebox = trial.worst_of("whitebox")
     if whitebox is None or not others:

@@ -38,9 +38,7 @@ def paired_difference(first: Estimate, second: Estimate) -> Estimate:
     return _estimate(np.subtract(first.per_image, second.per_image), shared, (-1.0, 1.0), 1.0)
 
 
-def _estimate(
-    per_image: ArrayLike, shared_variance: float, ends: tuple[float, float], padding: float
-) -> Estimate:
+def _estimate(per_image: ArrayLike, shared_variance: float, ends: tuple[float, float], padding: float) -> Estimate:
     """`padding` imaginary images at each end keep the interval honest where all real ones agree."""
     values = np.asarray(per_image, dtype=np.float64)
     padded, weights = np.append(values, ends), np.append(np.ones_like(values), [padding, padding])

@@ -29,10 +29,7 @@ from robustnets.quantities import format_eps
 from robustnets.seeds import all_seeded, derive_seed
 from robustnets.storage.records import content_hash
 
-_LACKING = {
-    "transfer": "no surrogate was given",
-    "graybox": "the model has no base, and none was given",
-}
+_LACKING = {"transfer": "no surrogate was given", "graybox": "the model has no base, and none was given"}
 
 
 def evaluate(
@@ -94,13 +91,9 @@ def evaluate(
                 )
 
         planned = sum(
-            len(request.attacks_for(source))
-            for source in sources
-            if source.partition("_")[0] in request.threats
+            len(request.attacks_for(source)) for source in sources if source.partition("_")[0] in request.threats
         )
-        judged = (
-            judge_base and "graybox_base" in sources and bool({"query", "whitebox"} & set(request.threats))
-        )
+        judged = judge_base and "graybox_base" in sources and bool({"query", "whitebox"} & set(request.threats))
         with progress_bar("attacking", show=progress) as advance:
             started, total = count(), planned * (1 + len(request.curve)) + judged * len(request.attacks) + 1
 
@@ -132,24 +125,14 @@ def score(
     draws from a generator of its own and has no `with_seed`.
     """
     require_count("draws", 2 if draws is None else draws)
-    with _bench(model, images, labels, seed, keep_mode, batch_size, gradients=False) as (
-        images,
-        labels,
-        enlist,
-    ):
+    with _bench(model, images, labels, seed, keep_mode, batch_size, gradients=False) as (images, labels, enlist):
         target = _surely_classified(enlist(model, "defender"), images)
         return score_images(target.stream("scoring"), images, labels, draws or default_draws(len(images)))
 
 
 @contextmanager
 def _bench(
-    model: nn.Module,
-    images: Any,
-    labels: Any,
-    seed: int,
-    keep_mode: bool,
-    batch: int | None,
-    gradients: bool = True,
+    model: nn.Module, images: Any, labels: Any, seed: int, keep_mode: bool, batch: int | None, gradients: bool = True
 ) -> Iterator[tuple[Tensor, Tensor, Callable[[nn.Module, str], Target]]]:
     """Checked images and labels, and a function that makes a model a target until the block ends."""
     require_count("batch_size", 1 if batch is None else batch)
@@ -158,9 +141,7 @@ def _bench(
         stack.enter_context(all_seeded(derive_seed(seed, "evaluation"), images.device))
 
         def enlist(network: nn.Module, role: str) -> Target:
-            made_in_inference = any(
-                tensor.is_inference() for tensor in chain(network.parameters(), network.buffers())
-            )
+            made_in_inference = any(tensor.is_inference() for tensor in chain(network.parameters(), network.buffers()))
             if made_in_inference or device_of(network, images.device) != images.device:
                 network = copy.deepcopy(network).to(images.device)
             stack.enter_context(borrowed(network, keep_mode and role in ("defender", "served")))
@@ -180,10 +161,7 @@ def _graybox_sources(
             if (target := enlist(offered, "base")).classes == defender.classes:
                 sources["graybox_base"] = target
     # Lightning modules have a `freeze` of another meaning, which takes no seed.
-    if (
-        callable(freeze := getattr(defender.model, "freeze", None))
-        and "seed" in inspect.signature(freeze).parameters
-    ):
+    if callable(freeze := getattr(defender.model, "freeze", None)) and "seed" in inspect.signature(freeze).parameters:
         sources["graybox_served"] = enlist(freeze(derive_seed(defender.seed, "served")), "served")
     return sources
 
@@ -231,17 +209,13 @@ def _judge(
 
     announce("scoring")
     worst = {threat: found for threat in reversed(THREATS) if (found := trial.worst_of(threat)) is not None}
-    adversarial = trial.choose(
-        [*worst.values(), *([] if carried is None else [carried])] or [images], "robust"
-    )
+    adversarial = trial.choose([*worst.values(), *([] if carried is None else [carried])] or [images], "robust")
     if (seen := _surely_classified(trial.defender, adversarial)).random and not trial.defender.random:
         return _judge(sources | {"whitebox": seen, "query": seen}, images, labels, request, announce, carried)
     clean, robust = trial.score(images), trial.score(adversarial)
     check_clean(trial, clean)
     parts = {part: trial.worst_of(f"graybox_{part}") for part in ("base", "served")}
-    threats = {
-        threat: trial.score(worst[threat]) if threat in worst else skipped[threat] for threat in THREATS
-    }
+    threats = {threat: trial.score(worst[threat]) if threat in worst else skipped[threat] for threat in THREATS}
     graybox = {part: trial.score(found) for part, found in parts.items() if found is not None}
     results = [trial.result(attempt) for attempt in trial.attempts]
     used = sum(counters, Counter[str]()) - before
@@ -262,8 +236,7 @@ def _judge(
         queries=used["queries"],
         gradients=used["gradients"],
         resubmitted={
-            tries: survives_resubmission(robust, trial.draws, min(tries, trial.draws))
-            for tries in request.resubmit
+            tries: survives_resubmission(robust, trial.draws, min(tries, trial.draws)) for tries in request.resubmit
         },
         adversarial=adversarial,
     )
@@ -286,7 +259,5 @@ def _with_curve(
         )
         carried = at_eps.adversarial
         curve.append((eps, at_eps.robust))
-        warnings += [
-            f"At eps {format_eps(eps)}: {text}" for text in at_eps.warnings if text not in verdict.warnings
-        ]
+        warnings += [f"At eps {format_eps(eps)}: {text}" for text in at_eps.warnings if text not in verdict.warnings]
     return replace(verdict, curve=curve, warnings=warnings)

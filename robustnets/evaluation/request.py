@@ -31,9 +31,7 @@ class Request:
 
     def attacks_for(self, threat: str) -> dict[str, Attack]:
         """Query attacks serve the query threat, and all others the rest."""
-        if (
-            threat == "graybox_served" and "adaptive" in self.attacks
-        ):  # the dearest source gets only the strongest
+        if threat == "graybox_served" and "adaptive" in self.attacks:  # the dearest source gets only the strongest
             return {"adaptive": "adaptive"}
         return {
             name: attack
@@ -63,10 +61,7 @@ def make_request(
     require_count("steps", steps)
     require_count("queries", queries, 2)
     resubmit = _listed(resubmit)
-    for name, count in [
-        *[("resubmit", tries) for tries in resubmit],
-        ("draws", 2 if draws is None else draws),
-    ]:
+    for name, count in [*[("resubmit", tries) for tries in resubmit], ("draws", 2 if draws is None else draws)]:
         require_count(name, count, 2 if name == "draws" else 1)
         if count > MOST_DRAWS:
             raise InputError(f"{name} is at most {MOST_DRAWS}, not {count}")
@@ -89,13 +84,9 @@ def make_request(
         fitting = {"adaptive": "adaptive"} | fitting
 
     radii = tuple(sorted({parse_eps(point, norm) for point in _listed(curve)}))
-    request = Request(
-        parse_eps(eps, norm), norm, int(seed), threats, fitting, steps, queries, draws, radii, resubmit
-    )
+    request = Request(parse_eps(eps, norm), norm, int(seed), threats, fitting, steps, queries, draws, radii, resubmit)
     if not any(request.attacks_for(threat) for threat in threats):
-        raise InputError(
-            f"none of the attacks [{', '.join(named)}] serves the threats [{', '.join(threats)}]"
-        )
+        raise InputError(f"none of the attacks [{', '.join(named)}] serves the threats [{', '.join(threats)}]")
     return request
 
 

@@ -28,9 +28,7 @@ def score_images(target: Target, images: Tensor, labels: Tensor, draws: int) -> 
     calls = max(math.ceil(count / target.batch), min(math.ceil(_CALLS / draws), max(1, count // 2)))
     shuffle = generator_for(target.seed, "calls")
     groups = [
-        (draw, rows)
-        for draw in range(draws)
-        for rows in torch.randperm(count, generator=shuffle).tensor_split(calls)
+        (draw, rows) for draw in range(draws) for rows in torch.randperm(count, generator=shuffle).tensor_split(calls)
     ]
     right = torch.zeros(draws, count, dtype=torch.float64)
     with all_seeded(target.seed, images.device):
@@ -38,10 +36,7 @@ def score_images(target: Target, images: Tensor, labels: Tensor, draws: int) -> 
             right[draw, rows] = (target.labels(images[rows]) == labels[rows]).cpu().double()
     # Residuals that move together within a call are what the spread between images does not show.
     residuals = right - right.mean(0)
-    together = (
-        sum(residuals[draw, rows].sum().item() ** 2 for draw, rows in groups)
-        - residuals.square().sum().item()
-    )
+    together = sum(residuals[draw, rows].sum().item() ** 2 for draw, rows in groups) - residuals.square().sum().item()
     return estimate_accuracy(right.mean(0), max(together, 0) / (count**2 * draws * max(draws - 1, 1)))
 
 

@@ -61,13 +61,7 @@ class Trial:
         return max(wanted, 2 * max(self.request.resubmit, default=0)) if self.defender.random else 1
 
     def attack(
-        self,
-        source: str,
-        name: str,
-        attack: Attack,
-        target: Target,
-        effort: int = 1,
-        start: Tensor | None = None,
+        self, source: str, name: str, attack: Attack, target: Target, effort: int = 1, start: Tensor | None = None
     ) -> Attempt | None:
         """Run `attack` on `target`, the model that this source has, and judge what it finds on the defender."""
         if isinstance(attack, str) and (
@@ -79,9 +73,7 @@ class Trial:
         began, before = time.perf_counter(), target.usage.copy()
         found = self.find(attack, target.stream("attack", source, name), effort=effort, start=start)
         seconds, used = time.perf_counter() - began, target.usage - before
-        inside = [
-            self._verified(name, candidate, found.nearest is not None) for candidate in found.candidates
-        ]
+        inside = [self._verified(name, candidate, found.nearest is not None) for candidate in found.candidates]
         chosen = self.choose([*inside, self.images], source, name)
         attempt = Attempt(
             source, name, chosen, found.improving, found.nearest, seconds, used["queries"], used["gradients"]
@@ -107,13 +99,7 @@ class Trial:
                 return Found([images])
             if attack == "adaptive":
                 return adaptive(
-                    target,
-                    images,
-                    labels,
-                    ball,
-                    effort,
-                    start,
-                    to_transfer=target.model is not self.defender.model,
+                    target, images, labels, ball, effort, start, to_transfer=target.model is not self.defender.model
                 )
             if attack == "adaptive_query":
                 return adaptive_query(target, images, labels, ball, queries)
@@ -137,9 +123,7 @@ class Trial:
         for seen, estimate in self._scored:
             if torch.equal(seen, images):
                 return estimate
-        self._scored.append(
-            (images, score_images(self.defender.stream("scoring"), images, self.labels, self.draws))
-        )
+        self._scored.append((images, score_images(self.defender.stream("scoring"), images, self.labels, self.draws)))
         return self._scored[-1][1]
 
     def check_score(self, images: Tensor, rows: Tensor | slice = slice(None), draws: int = 10) -> Estimate:
@@ -161,9 +145,7 @@ class Trial:
         nearest = attempt.nearest.nan_to_num().clamp(0, 1)
         lengths = replace(self.ball, norm=norm).length(nearest - self.images).tolist()
         outcomes = zip(lengths, self.score(nearest).per_image, self.score(self.images).per_image, strict=True)
-        distances = [
-            0.0 if clean <= 0.5 else length if right <= 0.75 else None for length, right, clean in outcomes
-        ]
+        distances = [0.0 if clean <= 0.5 else length if right <= 0.75 else None for length, right, clean in outcomes]
         return replace(result, distances=distances, distance_norm=norm)
 
     def warn(self, text: str) -> None:

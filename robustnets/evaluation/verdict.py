@@ -1,6 +1,6 @@
 """The verdict: accuracy under each threat, with intervals and checks."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -85,10 +85,7 @@ class Verdict:
             raise InputError("this verdict has no base; pass the verdict to compare it with")
         if other.images_digest != self.images_digest:
             raise InputError("a paired difference needs verdicts on the same images")
-        return {
-            name: paired_difference(self.estimates[name], theirs)
-            for name, theirs in self._matching(other).items()
-        }
+        return {name: paired_difference(self.estimates[name], theirs) for name, theirs in self._matching(other).items()}
 
     @property
     def base_estimates(self) -> dict[str, Estimate]:
@@ -108,11 +105,7 @@ class Verdict:
         gains = self.difference() if self.undefended else {}
         rows = {
             name: {"accuracy": found.value, "low": found.low, "high": found.high}
-            | (
-                {"gain": gain.value, "gain_low": gain.low, "gain_high": gain.high}
-                if (gain := gains.get(name))
-                else {}
-            )
+            | ({"gain": gain.value, "gain_low": gain.low, "gain_high": gain.high} if (gain := gains.get(name)) else {})
             for name, found in self.estimates.items()
         }
         return pandas.DataFrame.from_dict(rows, orient="index").rename_axis("threat")
@@ -134,9 +127,7 @@ class Verdict:
         from html import escape
 
         warnings = "".join(f"<li>{escape(warning)}</li>" for warning in self.warnings)
-        return (
-            f"<p><b>{self.title}</b></p>{self.table.to_html(float_format='{:.1%}'.format)}<ul>{warnings}</ul>"
-        )
+        return f"<p><b>{self.title}</b></p>{self.table.to_html(float_format='{:.1%}'.format)}<ul>{warnings}</ul>"
 
     def to_stored(self) -> dict[str, Any]:
         """Plain data, without the images or the base's verdict."""
@@ -145,26 +136,21 @@ class Verdict:
             for item in fields(self)
             if item.name not in ("adversarial", "undefended")
         }
-        return asdict(Verdict(**kept)) | {
-            "resubmitted": {str(k): asdict(v) for k, v in self.resubmitted.items()}
-        }
+        return asdict(Verdict(**kept)) | {"resubmitted": {str(k): asdict(v) for k, v in self.resubmitted.items()}}
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Verdict":
         def estimate(held: dict[str, Any]) -> Estimate:
-            return Estimate(**held | {"per_image": tuple(held["per_image"])})
+            return replace(Estimate(**held), per_image=tuple(held["per_image"]))
 
         rebuilt: dict[str, Any] = {
             "clean": estimate(stored["clean"]),
             "robust": estimate(stored["robust"]),
             "threats": {
-                name: held if isinstance(held, str) else estimate(held)
-                for name, held in stored["threats"].items()
+                name: held if isinstance(held, str) else estimate(held) for name, held in stored["threats"].items()
             },
             "graybox": {name: estimate(held) for name, held in stored["graybox"].items()},
-            "attacks": [
-                AttackResult(**held | {"accuracy": estimate(held["accuracy"])}) for held in stored["attacks"]
-            ],
+            "attacks": [AttackResult(**held | {"accuracy": estimate(held["accuracy"])}) for held in stored["attacks"]],
             "curve": [(eps, estimate(held)) for eps, held in stored["curve"]],
             "resubmitted": {int(tries): estimate(held) for tries, held in stored["resubmitted"].items()},
         }

@@ -75,12 +75,8 @@ class Chart:
                 options: dict[str, Any] = {"color": series.hex, "label": series.name or None}
                 if series.style == "bars":
                     width, names = 0.8 / len(bars), list(dict.fromkeys(str(x) for one in bars for x in one.x))
-                    places = [
-                        names.index(str(x)) - 0.4 + width * (bars.index(series) + 0.5) for x in series.x
-                    ]
-                    axes.bar(
-                        places, series.y, width, yerr=series.errors, error_kw={"linewidth": 0.8}, **options
-                    )
+                    places = [names.index(str(x)) - 0.4 + width * (bars.index(series) + 0.5) for x in series.x]
+                    axes.bar(places, series.y, width, yerr=series.errors, error_kw={"linewidth": 0.8}, **options)
                     axes.set_xticks(range(len(names)), names)
                 elif series.style == "histogram":
                     axes.fill_between(series.x, series.y, step="mid", alpha=0.3, linewidth=0, **options)
@@ -123,11 +119,7 @@ def _trace(series: Series) -> dict[str, Any]:
         mode = {"points": "markers", "curve": "lines+markers"}.get(series.style, "lines")
         trace |= {
             "mode": mode,
-            "line": {
-                "color": series.hex,
-                "width": 1.8,
-                "dash": "dash" if series.style == "guide" else "solid",
-            },
+            "line": {"color": series.hex, "width": 1.8, "dash": "dash" if series.style == "guide" else "solid"},
         }
     if errors := series.errors:
         colour = "#333" if series.style == "bars" else series.hex

@@ -9,18 +9,13 @@ from robustnets.quantities import format_eps
 from robustnets.reports.growth import MEASURES, trained, typical
 from robustnets.reports.results import Result
 from robustnets.reports.studies import Study
-from robustnets.reports.tables import Difference
 
-SUPPORTED, PARTLY, UNSUPPORTED, UNDECIDED = (
-    "supported",
-    "supported under some threats",
-    "not supported",
-    "undecided",
-)
+SUPPORTED, PARTLY, UNSUPPORTED, UNDECIDED = ("supported", "supported under some threats", "not supported", "undecided")
 CLEAN_BUDGET = 0.02
 
 Finding = bool | None
 """Whether a claim surely holds in one case, surely fails, or neither."""
+_FINDINGS = {True: "holds", False: "fails", None: "undecided"}
 
 
 @dataclass(frozen=True)
@@ -33,18 +28,14 @@ class Claim:
 
 def claims(studies: Sequence[Study]) -> list[Claim]:
     current = [
-        Study(study.title, [result for result in study.results if not result.record.outdated])
-        for study in studies
+        Study(study.title, [result for result in study.results if not result.record.outdated]) for study in studies
     ]
     return [_grows(current), _close(current), _loses_target(current), _resists(current)]
 
 
 def _grows(studies: Sequence[Study]) -> Claim:
     def training(study: Study) -> list[object]:
-        return [
-            study.sound_replicates[0].settings[key]
-            for key in ("data.name", "recipe.name", "recipe.adversary")
-        ]
+        return [study.sound_replicates[0].settings[key] for key in ("data.name", "recipe.name", "recipe.adversary")]
 
     models = trained(studies)
     pairs = [
@@ -65,7 +56,8 @@ def _grows(studies: Sequence[Study]) -> Claim:
     return Claim(
         "The bootstrap distributions of weights change as the model grows.",
         "Between the smallest and the largest model with the same data and recipe, the median layer's spread over its "
-        "initial spread, or its excess kurtosis, differs by more than 0.1, with intervals over replicates that do not overlap.",
+        "initial spread, or its excess kurtosis, differs by more than 0.1, with intervals over replicates that "
+        "do not overlap.",
         SUPPORTED if any(findings) else UNSUPPORTED if findings and None not in findings else UNDECIDED,
         evidence or ["It needs two models of different sizes."],
     )
@@ -109,8 +101,8 @@ def _loses_target(studies: Sequence[Study]) -> Claim:
         ("query", "graybox", "whitebox"),
         judge,
         "Redrawing early weights gives endless ensembles, so adaptive attacks lose their target.",
-        "Under a threat that adapts to the model (query, graybox, whitebox), the defense surely wins back more than half "
-        "of the accuracy that the attack takes from the base.",
+        "Under a threat that adapts to the model (query, graybox, whitebox), the defense surely wins back more than "
+        "half of the accuracy that the attack takes from the base.",
     )
 
 
@@ -127,8 +119,8 @@ def _resists(studies: Sequence[Study]) -> Claim:
         ("query", "transfer", "graybox", "whitebox"),
         judge,
         "Such an ensemble resists attacks and keeps its clean accuracy.",
-        f"One defense surely loses at most {100 * CLEAN_BUDGET:g} points of clean accuracy, and under the threat gains at "
-        "least 5 points on its base, with an interval above zero.",
+        f"One defense surely loses at most {100 * CLEAN_BUDGET:g} points of clean accuracy, and under the threat "
+        "gains at least 5 points on its base, with an interval above zero.",
     )
 
 
@@ -148,14 +140,11 @@ def _by_threat(
             for threat in (threat for threat in threats if threat in verdict.difference()):
                 finding, gain = judge(result, threat)
                 cases.setdefault((study.title, verdict.eps, threat), []).append(finding)
-                parts.append(
-                    f"{threat} {100 * gain.value:+.1f} ({ {True: 'holds', False: 'fails', None: 'undecided'}[finding] })"
-                )
+                parts.append(f"{threat} {100 * gain.value:+.1f} ({_FINDINGS[finding]})")
             defense = f"{result.settings['defense.name']} at {100 * result.settings['defense.fraction']:g}%"
             assert result.clean_change
-            evidence.append(
-                f"{study.title}, {defense}, eps {format_eps(verdict.eps)}: clean {Difference(result.clean_change)}; {', '.join(parts)}."
-            )
+            case = f"{study.title}, {defense}, eps {format_eps(verdict.eps)}"
+            evidence.append(f"{case}: clean {result.clean_change.in_points()}; {', '.join(parts)}.")
     findings = [True if any(found) else None if None in found else False for found in cases.values()]
     complete = {threat for _, _, threat in cases} == set(threats)
     conclusion = (

@@ -25,8 +25,9 @@ def report_blocks(studies: Sequence[Study]) -> Iterator[Block]:
         yield Block(
             "Verdicts",
             2,
-            "Accuracy on fresh draws. The attacker has the outputs only (query), another network (transfer), the base or "
-            "an ensemble served before (graybox), or everything but the next draw (whitebox). Robust is the worst for each image.",
+            "Accuracy on fresh draws. The attacker has the outputs only (query), another network (transfer), the "
+            "base or an ensemble served before (graybox), or everything but the next draw (whitebox). Robust is the "
+            "worst for each image.",
             charts=[chart] if chart else [],
             table=tables.sweep_table(studies),
             name="verdicts",
@@ -56,19 +57,17 @@ def report_blocks(studies: Sequence[Study]) -> Iterator[Block]:
                 folded="Each replicate",
                 name=f"{study.title} replicates",
             )
-        yield Block(
-            "Settings, versions and hardware", table=_settings_table(study.results), folded="Show them"
-        )
+        yield Block("Settings, versions and hardware", table=_settings_table(study.results), folded="Show them")
 
 
 def _verdict_blocks(result: Result, name: str, drawn: bool) -> Iterator[Block]:
     verdict, change = result.verdict, result.clean_change
     text = f"{verdict.title}."
     if change:
-        text += f" On {len(change.per_image):,} clean images, the defense changes accuracy by {change.in_points()} points."
-    warnings = [
-        "An older revision of the evaluator gave this verdict; run it again."
-    ] * result.record.outdated
+        text += (
+            f" On {len(change.per_image):,} clean images, the defense changes accuracy by {change.in_points()} points."
+        )
+    warnings = ["An older revision of the evaluator gave this verdict; run it again."] * result.record.outdated
     warnings += verdict.warnings + [
         f"Base: {text}" for text in (verdict.undefended.warnings if verdict.undefended else [])
     ]
@@ -121,10 +120,7 @@ def _law_blocks(study: Study) -> Iterator[Block]:
     for result in of_kind(study.results, "variance")[-1:]:
         text = "The share of the variation between replicates' laws that is due to each."
         yield Block(
-            "Resample against seed",
-            text=text,
-            table=tables.variance_table(result),
-            name=f"{study.title} variance",
+            "Resample against seed", text=text, table=tables.variance_table(result), name=f"{study.title} variance"
         )
 
 

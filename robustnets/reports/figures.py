@@ -74,29 +74,14 @@ def comparison_chart(comparison: Result) -> Chart:
     """Kernels and matrices apart from the vectors, whose few values make their distances noisy."""
     rows, (first, second) = comparison.held["rows"], comparison.settings["groups"]
     measure = "excess" if rows[0]["excess"] is not None else "between"
-    series = (
-        [Series("margin of equivalence", [1, len(rows)], [MARGIN, MARGIN], "guide")]
-        if measure == "excess"
-        else []
-    )
-    for colour, (name, is_vector) in enumerate(
-        (("kernels and matrices", False), ("biases and scales", True))
-    ):
+    series = [Series("margin of equivalence", [1, len(rows)], [MARGIN, MARGIN], "guide")] if measure == "excess" else []
+    for colour, (name, is_vector) in enumerate((("kernels and matrices", False), ("biases and scales", True))):
         chosen = {place: row for place, row in enumerate(rows, 1) if (row["dimensions"] < 2) == is_vector}
-        low, high, values, names = (
-            [row[key] for row in chosen.values()] for key in ("low", "high", measure, "tensor")
-        )
+        low, high, values, names = ([row[key] for row in chosen.values()] for key in ("low", "high", measure, "tensor"))
         bounded = None not in low and (not is_vector or len(rows) < 60)
         series.append(
             Series(
-                name,
-                list(chosen),
-                values,
-                "points",
-                colour,
-                low if bounded else None,
-                high if bounded else None,
-                names,
+                name, list(chosen), values, "points", colour, low if bounded else None, high if bounded else None, names
             )
         )
     y_label = "excess distance, in spreads" if measure == "excess" else "distance, in spreads"
@@ -130,17 +115,13 @@ def sweep_chart(studies: Sequence[Study]) -> Chart | None:
     """Robust accuracy along the first numeric setting that varies, with a line for each value of the others."""
     points = [(study, result) for study in studies for result in study.headline_verdicts]
     keys = varying([own_settings(result) for _, result in points])
-    numeric = [
-        key for key in keys if all(type(result.settings.get(key)) in (int, float) for _, result in points)
-    ]
+    numeric = [key for key in keys if all(type(result.settings.get(key)) in (int, float) for _, result in points)]
     if not numeric:
         return None
     along = numeric[0]
     lines: dict[str, list[tuple[float, Estimate]]] = {}
     for study, result in points:
-        apart = [
-            f"{key.partition('.')[2]} {shown(key, result.settings.get(key))}" for key in keys if key != along
-        ]
+        apart = [f"{key.partition('.')[2]} {shown(key, result.settings.get(key))}" for key in keys if key != along]
         name = ", ".join([study.title] * (len(studies) > 1) + apart)
         lines.setdefault(name, []).append((result.settings[along], result.verdict.robust))
         if along == "defense.fraction" and result.verdict.undefended and all(x for x, _ in lines[name]):
@@ -176,9 +157,7 @@ def growth_chart(studies: Sequence[Study], measure: str) -> Chart:
 
 
 def _estimates(name: str, x: Sequence[Any], found: Sequence[Estimate], style: Any, colour: int) -> Series:
-    value, low, high = (
-        [round(100 * getattr(one, part), 2) for one in found] for part in ("value", "low", "high")
-    )
+    value, low, high = ([round(100 * getattr(one, part), 2) for one in found] for part in ("value", "low", "high"))
     return Series(name, x, value, style, colour, low, high)
 
 

@@ -55,9 +55,7 @@ def growth_table(studies: Sequence[Study]) -> Table:
     for study in trained(studies):
         held = study.sound_replicates[0].held
         laws = next(iter(study.laws.values()), None)
-        kernels = (
-            [laws.held["laws"][name] for name in held["layers"] if name in laws.held["laws"]] if laws else []
-        )
+        kernels = [laws.held["laws"][name] for name in held["layers"] if name in laws.held["laws"]] if laws else []
         rows.append(
             {"model": study.title, "parameters": held["parameters"], "depth": len(held["layers"])}
             | {title: typical(study, measure) for measure, title in MEASURES.items()}

@@ -108,9 +108,7 @@ def inspect(file: str | os.PathLike[str], other: str | os.PathLike[str] | None =
     for side, network in zip(["weights"] if other is None else ["first", "second"], networks, strict=True):
         for name, law in _laws(network).items():
             laws.setdefault(name, {})[side] = law
-    summary = [
-        line for path, network in zip(files, networks, strict=True) for line in _summary(path, network)
-    ]
+    summary = [line for path, network in zip(files, networks, strict=True) for line in _summary(path, network)]
     if other is None:
         rows = [
             _described(name, tensor, laws.get(name, {}).get("weights"))
@@ -118,24 +116,16 @@ def inspect(file: str | os.PathLike[str], other: str | os.PathLike[str] | None =
         ]
         summary += [
             f"{total:,} {what}."
-            for key, what in (
-                ("not_finite", "values are NaN or infinite"),
-                ("dead_filters", "filters are dead"),
-            )
+            for key, what in (("not_finite", "values are NaN or infinite"), ("dead_filters", "filters are dead"))
             if (total := sum(row[key] or 0 for row in rows))
         ]
     else:
         first, second = (network.parameters for network in networks)
         rows = [_compared(name, first.get(name), second.get(name)) for name in first | second]
-        summary.append(
-            f"{sum(row['status'] == 'identical' for row in rows)} of {len(rows)} tensors are identical."
-        )
-    records = [network.record and _without_bulk(asdict(network.record)) for network in networks]
+        summary.append(f"{sum(row['status'] == 'identical' for row in rows)} of {len(rows)} tensors are identical.")
+    records = [_without_bulk(asdict(network.record)) if network.record else None for network in networks]
     rows = [
-        {
-            key: None if isinstance(value, float) and not math.isfinite(value) else value
-            for key, value in row.items()
-        }
+        {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
         for row in rows
     ]
     return Inspection(files, summary, rows, records, laws, _filters_picture(networks[0].parameters))
@@ -159,9 +149,7 @@ def _laws(network: Network) -> dict[str, Any]:
 def _summary(path: str, network: Network) -> list[str]:
     tensors = network.parameters.values()
     types = ", ".join(sorted({str(tensor.dtype).removeprefix("torch.") for tensor in tensors}))
-    lines = [
-        f"{path}: {sum(tensor.numel() for tensor in tensors):,} parameters in {len(tensors)} tensors, {types}."
-    ]
+    lines = [f"{path}: {sum(tensor.numel() for tensor in tensors):,} parameters in {len(tensors)} tensors, {types}."]
     if record := network.record:
         made = dict(flattened(record.settings | {"defense": record.result.get("defense", {})}))
         made |= {key: record.result.get(key) for key in ("status", "test_accuracy", "oob_accuracy")}
@@ -172,21 +160,19 @@ def _summary(path: str, network: Network) -> list[str]:
 
 
 def _without_bulk(record: dict[str, Any]) -> dict[str, Any]:
-    result = {
-        key: value for key, value in record["result"].items() if key not in ("laws", "layers", "history")
-    }
+    result = {key: value for key, value in record["result"].items() if key not in ("laws", "layers", "history")}
     return {key: value for key, value in record.items() if key != "order"} | {"result": result}
 
 
 def _described(name: str, tensor: Tensor, law: dict[str, Any] | None) -> dict[str, Any]:
     evidence = law["evidence"] if law else {"values": 0}
-    row = {"tensor": name, "shape": list(tensor.shape), "dtype": str(tensor.dtype).removeprefix("torch.")}
-    row |= {key: evidence.get(key) for key in ("mean", "std", "skew", "kurtosis")}
-    row |= {
-        "law": law and law["family"],
-        "ks": evidence.get("ks"),
-        "not_finite": tensor.numel() - evidence["values"],
+    row: dict[str, Any] = {
+        "tensor": name,
+        "shape": list(tensor.shape),
+        "dtype": str(tensor.dtype).removeprefix("torch."),
     }
+    row |= {key: evidence.get(key) for key in ("mean", "std", "skew", "kurtosis")}
+    row |= {"law": law and law["family"], "ks": evidence.get("ks"), "not_finite": tensor.numel() - evidence["values"]}
     row |= {"dead_filters": None, "spectral_norm": None, "stable_rank": None}
     if tensor.ndim > 1 and not row["not_finite"]:
         matrix = tensor.flatten(1).float()
@@ -231,12 +217,7 @@ def _filters_picture(parameters: Mapping[str, Tensor]) -> str:
     seeing = [tensor for tensor in parameters.values() if tensor.ndim == 4 and tensor.shape[1] in (1, 3)]
     if not seeing:
         return ""
-    filters = (
-        max(seeing, key=lambda tensor: tensor.shape[1])[:256]
-        .float()
-        .nan_to_num(0, 0, 0)
-        .expand(-1, 3, -1, -1)
-    )
+    filters = max(seeing, key=lambda tensor: tensor.shape[1])[:256].float().nan_to_num(0, 0, 0).expand(-1, 3, -1, -1)
     largest = filters.abs().amax((1, 2, 3), keepdim=True)
     filters = 0.5 + filters / largest.clamp(min=_DEAD_FILTER * largest.max().item() + 1e-30) / 2
     tiles = functional.pad(

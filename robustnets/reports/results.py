@@ -106,9 +106,7 @@ def _headline(result: Result) -> dict[str, Any]:
             if key in result.held
         }
     verdict = result.verdict
-    gains = (
-        {f"{name}_gain": gain for name, gain in verdict.difference().items()} if verdict.undefended else {}
-    )
+    gains = {f"{name}_gain": gain for name, gain in verdict.difference().items()} if verdict.undefended else {}
     row: dict[str, Any] = {}
     for name, found in (verdict.estimates | gains).items():
         row |= {name: found.value, f"{name}_low": found.low, f"{name}_high": found.high}

@@ -20,9 +20,7 @@ class Study:
     @property
     def replicates(self) -> list[Result]:
         found = of_kind(self.results, "replicate")
-        return sorted(
-            found, key=lambda result: (result.settings["design.kind"], result.settings["design.index"])
-        )
+        return sorted(found, key=lambda result: (result.settings["design.kind"], result.settings["design.index"]))
 
     @property
     def sound_replicates(self) -> list[Result]:
@@ -31,12 +29,8 @@ class Study:
     @property
     def laws(self) -> dict[str, Result]:
         """For each source, the layer laws fitted to the most replicates."""
-        found = [
-            result for result in of_kind(self.results, "laws") if result.settings["law.scope"] == "layer"
-        ]
-        best = sorted(
-            found, key=lambda result: (result.settings["law.family"] == "auto", result.held["replicates"])
-        )
+        found = [result for result in of_kind(self.results, "laws") if result.settings["law.scope"] == "layer"]
+        best = sorted(found, key=lambda result: (result.settings["law.family"] == "auto", result.held["replicates"]))
         return dict(sorted({result.settings["law.source"]: result for result in best}.items()))
 
     @property
@@ -61,9 +55,7 @@ def studies_of(results: Sequence[Result]) -> list[Study]:
     groups: dict[str, list[Result]] = {}
     for result in results:
         groups.setdefault(repr(sorted(_lineage(result).items())), []).append(result)
-    ordered = sorted(
-        groups.values(), key=lambda group: max(result.held.get("parameters", 0) for result in group)
-    )
+    ordered = sorted(groups.values(), key=lambda group: max(result.held.get("parameters", 0) for result in group))
     lineages = [_lineage(group[0]) for group in ordered]
     titles = []
     for lineage in lineages:
@@ -99,7 +91,8 @@ def describe_defense(result: Result) -> str:
     layers, combine = settings["defense.layers"], "voting " * (settings["defense.combine"] == "vote")
     where = "the first convolution" if layers == 1 else f"the first {layers} convolutions"
     source = f" from {settings['law.source']} {settings['law.scope']} laws" if "law.scope" in settings else ""
-    return f"{settings['defense.members']} {combine}members, {100 * settings['defense.fraction']:g}% of {where} redrawn{source}"
+    members, fraction = settings["defense.members"], settings["defense.fraction"]
+    return f"{members} {combine}members, {100 * fraction:g}% of {where} redrawn{source}"
 
 
 def _lineage(result: Result) -> dict[str, Any]:

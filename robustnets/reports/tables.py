@@ -77,9 +77,7 @@ def accuracy_table(studies: Sequence[Study]) -> Table:
         for kind in dict.fromkeys(result.settings["design.kind"] for result in study.replicates):
             group = [result.held for result in study.replicates if result.settings["design.kind"] == kind]
             sound = [held for held in group if held["status"] == "ok"]
-            tests, bags = (
-                [held[key] for held in sound if key in held] for key in ("test_accuracy", "oob_accuracy")
-            )
+            tests, bags = ([held[key] for held in sound if key in held] for key in ("test_accuracy", "oob_accuracy"))
             rows.append(
                 {
                     "model": study.title,
@@ -137,9 +135,7 @@ def parameter_text(law: dict[str, Any]) -> str | None:
 
 
 def family_counts(laws: Sequence[dict[str, Any]]) -> str:
-    return ", ".join(
-        f"{family} {count}" for family, count in Counter(law["family"] for law in laws).most_common()
-    )
+    return ", ".join(f"{family} {count}" for family, count in Counter(law["family"] for law in laws).most_common())
 
 
 def comparison_table(comparison: Result) -> Table:
@@ -156,7 +152,8 @@ def comparison_line(comparison: Result) -> str:
     counts = Counter(row["conclusion"] for row in held["rows"])
     test = "" if held["p_value"] is None else f" (p = {held['p_value']:.2g})"
     tensors = "; ".join(f"{conclusion}: {count}" for conclusion, count in counts.most_common())
-    return f"{held['sizes'][0]} {first} against {held['sizes'][1]} {second}: {held['conclusion']}{test}. Tensors by conclusion: {tensors}."
+    groups = f"{held['sizes'][0]} {first} against {held['sizes'][1]} {second}"
+    return f"{groups}: {held['conclusion']}{test}. Tensors by conclusion: {tensors}."
 
 
 def variance_table(variance: Result) -> Table:
@@ -195,14 +192,11 @@ def threat_table(verdict: Verdict) -> Table:
 def attack_table(verdict: Verdict) -> Table:
     """Each attack on its own."""
     base = {
-        (result.source, result.attack): result
-        for result in (verdict.undefended.attacks if verdict.undefended else [])
+        (result.source, result.attack): result for result in (verdict.undefended.attacks if verdict.undefended else [])
     }
     rows = []
     for result in verdict.attacks:
-        theirs = base.get(
-            ("whitebox" if result.source.startswith("graybox") else result.source, result.attack)
-        )
+        theirs = base.get(("whitebox" if result.source.startswith("graybox") else result.source, result.attack))
         distance = result.median_distance
         rows.append(
             {
@@ -230,9 +224,7 @@ def extras_table(verdict: Verdict) -> Table:
 def sweep_table(studies: Sequence[Study]) -> Table:
     """A row for each verdict, with the settings that differ among them."""
     verdicts = [(study, result) for study in studies for result in study.verdicts]
-    keys = dict.fromkeys(
-        ["defense.name", *varying([own_settings(result) for _, result in verdicts]), "attack.eps"]
-    )
+    keys = dict.fromkeys(["defense.name", *varying([own_settings(result) for _, result in verdicts]), "attack.eps"])
     rows = []
     for study, result in sorted(
         verdicts,
@@ -249,9 +241,7 @@ def sweep_table(studies: Sequence[Study]) -> Table:
         row["robust gain"] = Difference(verdict.difference()["robust"]) if verdict.undefended else None
         row["notes"] = (
             ", ".join(
-                filter(
-                    None, ["older revision" * result.record.outdated, "check failed" * bool(verdict.warnings)]
-                )
+                filter(None, ["older revision" * result.record.outdated, "check failed" * bool(verdict.warnings)])
             )
             or None
         )

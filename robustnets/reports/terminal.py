@@ -87,15 +87,11 @@ def summarise(results: Sequence[Result], verb: str) -> None:
 def _laws(study: Study, in_full: bool) -> None:
     for result in of_kind(study.results, "laws") if in_full else study.laws.values():
         laws = list(result.held["laws"].values())
-        say(
-            f"\n{study.title}, {result.settings['law.scope']} laws of {result.settings['law.source']} weights: {tables.family_counts(laws)}"
-        )
+        scope, source = result.settings["law.scope"], result.settings["law.source"]
+        say(f"\n{study.title}, {scope} laws of {source} weights: {tables.family_counts(laws)}")
         if in_full and len(laws) <= _LONG:
             show(
-                [
-                    {key: value for key, value in row.items() if key != "parameters"}
-                    for row in tables.law_table(result)
-                ]
+                [{key: value for key, value in row.items() if key != "parameters"} for row in tables.law_table(result)]
             )
     for result in study.comparisons:
         say(f"\n{tables.comparison_line(result)}")
@@ -109,9 +105,8 @@ def _laws(study: Study, in_full: bool) -> None:
 def _verdict(study: Study, result: Result) -> None:
     verdict = result.verdict
     say(f"\n{study.title}: {describe_defense(result)}", "bold")
-    say(
-        f"{verdict.title}; {verdict.queries:,} queries and {verdict.gradients:,} gradients in {duration(verdict.seconds)}\n"
-    )
+    cost = f"{verdict.queries:,} queries and {verdict.gradients:,} gradients in {duration(verdict.seconds)}"
+    say(f"{verdict.title}; {cost}\n")
     attacks = [
         row
         for row in tables.attack_table(verdict)

@@ -30,9 +30,7 @@ def write_report(results: Sequence[Result], out: Path, *, for_paper: bool = Fals
     blocks = list(report_blocks(studies))
     page = out / "report.html"
     with locked(page):
-        write_atomic(
-            page, render("robustnets study", "; ".join(study.title for study in studies), blocks).encode()
-        )
+        write_atomic(page, render("robustnets study", "; ".join(study.title for study in studies), blocks).encode())
         for block in blocks:
             if block.name:
                 _export(block, out, for_paper)

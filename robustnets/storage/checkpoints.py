@@ -70,10 +70,7 @@ def read_network(source: Weights) -> Network:
     parameters = {
         name: tensor.detach()
         for name, tensor in (learned or state).items()
-        if tensor.is_floating_point()
-        and tensor.numel()
-        and not name.endswith(_STATISTICS)
-        and "/" not in name
+        if tensor.is_floating_point() and tensor.numel() and not name.endswith(_STATISTICS) and "/" not in name
     }
     feeding, layer = set(), None
     for name, tensor in state.items():

@@ -45,7 +45,8 @@ def train(
         replicates: `both` for bootstrap and seed; or one kind, or a list of kinds.
         changes: settings of the recipe, such as `epochs=10`.
     """
-    values = read_defaults() | {"out": out, "seed": seed, "device": str(device), "precision": precision}
+    values = read_defaults()
+    values |= {"out": out, "seed": seed, "device": str(device), "precision": precision}
     values["data"] = {"name": data.name, "root": None, "train_images": None}
     values["recipe"] = read_preset("recipe", recipe) | changes
     values["logger"] = read_preset("logger", logger)
@@ -54,9 +55,7 @@ def train(
     if isinstance(model, str):
         values["model"] = {"name": model, "width": width}
     elif isinstance(model, nn.Module):
-        raise InputError(
-            "each replicate needs its own initialisation: pass a function that builds the network"
-        )
+        raise InputError("each replicate needs its own initialisation: pass a function that builds the network")
     else:
         factory = factory_for(model)
         values["model"] = {"_target_": factory.name}
@@ -65,7 +64,5 @@ def train(
     run_steps(steps, describe(space.device), lambda step: None)
     for step in steps:
         if not is_sound(step):
-            warnings.warn(
-                f"{step.label} is left out ({step.record.result['status']}): {step.path}", stacklevel=2
-            )
+            warnings.warn(f"{step.label} is left out ({step.record.result['status']}): {step.path}", stacklevel=2)
     return [step.path for step in steps if is_sound(step)]

@@ -53,9 +53,4 @@ def _source(maker: Any) -> str:
             return inspect.getsource(sys.modules[home])
     functions = vars(maker).values() if inspect.isclass(maker) else [maker]
     codes = [function.__code__ for function in functions if inspect.isfunction(function)]
-    return repr(
-        [
-            (code.co_code, code.co_names, [c for c in code.co_consts if not inspect.iscode(c)])
-            for code in codes
-        ]
-    )
+    return repr([(code.co_code, code.co_names, [c for c in code.co_consts if not inspect.iscode(c)]) for code in codes])

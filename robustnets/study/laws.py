@@ -45,9 +45,7 @@ def comparison_step(space: Workspace, lineage: dict[str, Any], groups: dict[str,
     (name_a, group_a), (name_b, group_b) = groups.items()
 
     def make(path: Path, finish: Finish) -> None:
-        write_record(
-            path, finish(asdict(compare(_sound(space, group_a, name_a), _sound(space, group_b, name_b))))
-        )
+        write_record(path, finish(asdict(compare(_sound(space, group_a, name_a), _sound(space, group_b, name_b)))))
 
     keyed = lineage | {"groups": [name_a, name_b]}
     label = f"{lineage['model']['name']} {name_a} against {name_b}"
@@ -64,20 +62,12 @@ def variance_step(space: Workspace, lineage: dict[str, Any], crossed: Sequence[S
         grid = [[cells[resample, seed] for seed in side] for resample in side]
         whole = [[step.path for step in row] for row in grid if all(map(is_sound, row))]
         if len(whole) < 2:
-            raise InputError(
-                "too many crossed replicates failed to split the variance; try a lower recipe.lr"
-            )
+            raise InputError("too many crossed replicates failed to split the variance; try a lower recipe.lr")
         write_record(path, finish({"sizes": [len(whole), len(side)], "rows": split_variance(whole)}))
 
     label = f"{lineage['model']['name']} resample against seed"
     return Step(
-        "variance",
-        label,
-        space.settings.out,
-        lineage,
-        _numbered("crossed", crossed),
-        make,
-        lambda: len(crossed) / 4,
+        "variance", label, space.settings.out, lineage, _numbered("crossed", crossed), make, lambda: len(crossed) / 4
     )
 
 

@@ -39,15 +39,8 @@ class Plan:
         if settings.checkpoint and verb in ("train", "study"):
             raise InputError(f"{verb} trains its own replicates; checkpoint is for fit, defend and evaluate")
         if settings.against and not (verb == "fit" and settings.checkpoint):
-            raise InputError(
-                "against is for fit: it names the files that those of checkpoint are compared with"
-            )
-        parts = {
-            "train": [self._train],
-            "fit": [self._fit],
-            "defend": [self._defend],
-            "evaluate": [self._evaluate],
-        }
+            raise InputError("against is for fit: it names the files that those of checkpoint are compared with")
+        parts = {"train": [self._train], "fit": [self._fit], "defend": [self._defend], "evaluate": [self._evaluate]}
         chosen = [self._train, self._fit, self._evaluate] if verb == "study" else parts[verb]
         steps = with_inputs(step for part in chosen for step in part())
         _ = self.space.device
@@ -59,23 +52,16 @@ class Plan:
         index = self.settings.replicates.index
         kinds = self.settings.replicates.kinds
         return [
-            step
-            for kind in kinds
-            for step in (self._group(kind) if index is None else [self._replicate(kind, index)])
+            step for kind in kinds for step in (self._group(kind) if index is None else [self._replicate(kind, index)])
         ]
 
     def _fit(self) -> list[Step]:
         settings = self.settings
         if settings.checkpoint:
-            files = {
-                "checkpoints": self._checkpoints,
-                "others": list(map(given_checkpoint, settings.against)),
-            }
+            files = {"checkpoints": self._checkpoints, "others": list(map(given_checkpoint, settings.against))}
             groups = {name: group for name, group in files.items() if group}
             steps = [self._laws_of(name, group, settings.law.scope, None) for name, group in groups.items()]
-            return steps + (
-                [comparison_step(self.space, self._lineage, dict(groups))] if settings.against else []
-            )
+            return steps + ([comparison_step(self.space, self._lineage, dict(groups))] if settings.against else [])
         kinds = dict.fromkeys(settings.replicates.kinds)
         steps = [self._laws_of(kind, self._group(kind), "layer", None) for kind in kinds]
         if settings.law.scope != "layer":
@@ -83,9 +69,7 @@ class Plan:
         *others, control = sorted(kinds, key=lambda kind: kind == "seed")
         for kind in others:
             steps.append(
-                comparison_step(
-                    self.space, self._lineage, {name: self._group(name) for name in (kind, control)}
-                )
+                comparison_step(self.space, self._lineage, {name: self._group(name) for name in (kind, control)})
             )
         if "crossed" in kinds and settings.replicates.count > 1:
             steps.append(variance_step(self.space, self._lineage, self._group("crossed")))
@@ -127,13 +111,9 @@ class Plan:
 
     def _group(self, kind: str) -> list[Step]:
         count = self.settings.replicates.count
-        return [
-            self._replicate(kind, index) for index in range(count * count if kind == "crossed" else count)
-        ]
+        return [self._replicate(kind, index) for index in range(count * count if kind == "crossed" else count)]
 
-    def _laws_of(
-        self, source: str, group: Sequence[Step | Given], scope: str, reference: Step | Given | None
-    ) -> Step:
+    def _laws_of(self, source: str, group: Sequence[Step | Given], scope: str, reference: Step | Given | None) -> Step:
         if (source, scope) not in self._laws:
             self._laws[source, scope] = laws_step(self.space, self._lineage, source, group, scope, reference)
         return self._laws[source, scope]
@@ -144,10 +124,7 @@ class Plan:
         if isinstance(law.source, list):
             return self._laws_of("checkpoints", list(map(given_checkpoint, law.source)), law.scope, reference)
         return self._laws_of(
-            law.source,
-            [self._base] if law.source == "base" else self._group(law.source),
-            law.scope,
-            reference,
+            law.source, [self._base] if law.source == "base" else self._group(law.source), law.scope, reference
         )
 
     @cached_property
@@ -166,9 +143,7 @@ class Plan:
             return self._checkpoints[0]
         base, count = self.settings.defense.base, self.settings.replicates.count
         if base >= count:
-            raise InputError(
-                f"defense.base={base}: with replicates.count={count}, choose from 0 to {count - 1}"
-            )
+            raise InputError(f"defense.base={base}: with replicates.count={count}, choose from 0 to {count - 1}")
         return self._replicate("seed", base)
 
     def _surrogate(self) -> Step | Given | None:
@@ -190,9 +165,7 @@ class Plan:
         path = self._checkpoints[0].path
         record = read_checkpoint(path)[0] if path else None
         lineage = {
-            key: value
-            for key, value in (record.settings if record else {}).items()
-            if key in ("model", "recipe")
+            key: value for key, value in (record.settings if record else {}).items() if key in ("model", "recipe")
         }
         if self.space.factory or "model" not in lineage:
             lineage["model"] = self.space.model_settings if self.space.factory else {"name": "checkpoint"}

@@ -60,15 +60,10 @@ def replicate_step(space: Workspace, kind: str, index: int) -> Step:
                 logger=logger,
                 advance=advance,
             )
-        layers = {
-            name: moments | {"initial_std": initial[name]["std"]}
-            for name, moments in _moments(network).items()
-        }
+        layers = {name: moments | {"initial_std": initial[name]["std"]} for name, moments in _moments(network).items()}
         size = sum(parameter.numel() for parameter in network.parameters())
         write_model(
-            path,
-            network,
-            finish(result | {"init_seed": design.init_seed, "parameters": size, "layers": layers}),
+            path, network, finish(result | {"init_seed": design.init_seed, "parameters": size, "layers": layers})
         )
         checkpoint.unlink(missing_ok=True)
 
@@ -92,8 +87,5 @@ def _moments(network: nn.Module) -> dict[str, dict[str, float]]:
         if tensor.ndim > 1:
             centred = tensor.float() - tensor.float().mean()
             std = centred.square().mean().sqrt()
-            moments[name] = {
-                "std": std.item(),
-                "kurtosis": (centred / std.clamp(min=1e-30)).pow(4).mean().item() - 3,
-            }
+            moments[name] = {"std": std.item(), "kurtosis": (centred / std.clamp(min=1e-30)).pow(4).mean().item() - 3}
     return moments

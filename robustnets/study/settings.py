@@ -36,9 +36,7 @@ def find_checkpoints(patterns: object) -> list[Path]:
         path = _as_path(pattern)
         if path.is_dir():
             matches = [
-                file
-                for file in path.iterdir()
-                if file.suffix.lower() in _CHECKPOINT_ENDINGS and file.name[0] != "."
+                file for file in path.iterdir() if file.suffix.lower() in _CHECKPOINT_ENDINGS and file.name[0] != "."
             ]
         else:
             matches = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
@@ -93,9 +91,7 @@ class ReplicateSettings(Checked):
     count: Annotated[Count, Field(le=10_000)]
     index: Whole | None
     share: Annotated[Share, Field(gt=0)]
-    workers: Annotated[
-        Whole, BeforeValidator(lambda workers: 0 if workers == "auto" else workers), Field(le=256)
-    ]
+    workers: Annotated[Whole, BeforeValidator(lambda workers: 0 if workers == "auto" else workers), Field(le=256)]
 
     @model_validator(mode="after")
     def _known(self) -> Self:
@@ -163,9 +159,7 @@ class AttackSettings(Checked):
             make_request(**self.request)
         except InputError as error:
             raise ValueError(
-                f"attack.eps={self.eps:g}: {error}"
-                if "eps" in str(error) and not self.curve
-                else f"attack: {error}"
+                f"attack.eps={self.eps:g}: {error}" if "eps" in str(error) and not self.curve else f"attack: {error}"
             ) from None
         return self
 
@@ -200,13 +194,9 @@ class Settings(Checked):
     def _consistent(self) -> Self:
         if self.model and (self.normalize.mean or self.checkpoint == BUILT_IN):
             what = "normalize" if self.normalize.mean else "checkpoint=self"
-            raise ValueError(
-                f"{what} is for a network given by model._target_; ours normalise and load by themselves"
-            )
+            raise ValueError(f"{what} is for a network given by model._target_; ours normalise and load by themselves")
         if self.law.source == "base" and self.law.scope != "layer":
-            raise ValueError(
-                f"law={self.law.scope} needs replicates: set law.source to paired, or to checkpoint files"
-            )
+            raise ValueError(f"law={self.law.scope} needs replicates: set law.source to paired, or to checkpoint files")
         return self
 
 

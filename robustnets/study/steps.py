@@ -52,16 +52,12 @@ class Step:
         """Known only once the step is ready, as it depends on the content of the inputs."""
         key = content_hash([self.kind, REVISIONS[self.kind], self.settings, self._digests])[:12]
         ending = ".json" if self.kind in ("comparison", "variance", "verdict") else ".safetensors"
-        return (
-            self.out / FOLDERS[self.kind] / f"{re.sub(r'[^A-Za-z0-9_]+', '-', self.label)[:80]}-{key}{ending}"
-        )
+        return self.out / FOLDERS[self.kind] / f"{re.sub(r'[^A-Za-z0-9_]+', '-', self.label)[:80]}-{key}{ending}"
 
     @cached_property
     def identity(self) -> str:
         """Equal for steps that would make the same file, and known before anything is made."""
-        inputs = [
-            source.identity if isinstance(source, Step) else source.digest for source in self.inputs.values()
-        ]
+        inputs = [source.identity if isinstance(source, Step) else source.digest for source in self.inputs.values()]
         return content_hash([self.kind, str(self.out), self.settings, inputs])
 
     @property
@@ -92,9 +88,7 @@ class Step:
                     "seconds": time.perf_counter() - began,
                     "finished": datetime.now(UTC).isoformat(timespec="milliseconds"),
                 }
-                return Record(
-                    self.kind, result, self.settings, self._digests, context | when | {"files": files}
-                )
+                return Record(self.kind, result, self.settings, self._digests, context | when | {"files": files})
 
             self.make(self.path, finish)
             return True
@@ -115,9 +109,7 @@ def with_inputs(goals: Iterable[Step]) -> list[Step]:
     return sorted(ordered, key=lambda step: step.kind != "replicate")
 
 
-def run_steps(
-    steps: list[Step], context: dict[str, Any], on_made: Callable[[Step], None], wait: bool = True
-) -> None:
+def run_steps(steps: list[Step], context: dict[str, Any], on_made: Callable[[Step], None], wait: bool = True) -> None:
     """Do the missing steps. One that another job holds is passed over, and waited for only at the end."""
     for patient in (False, True) if wait else (False,):
         for step in steps:

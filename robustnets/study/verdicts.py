@@ -71,11 +71,7 @@ def verdict_step(
                 "labels": attacked.labels.clone(),
                 "rows": torch.arange(len(attacked)),
             }
-            notes = {
-                "seed": str(verdict.seed),
-                "draws": str(verdict.draws),
-                "robust": repr(verdict.robust.value),
-            }
+            notes = {"seed": str(verdict.seed), "draws": str(verdict.draws), "robust": repr(verdict.robust.value)}
             write_atomic(path.with_suffix(".safetensors"), safetensors.torch.save(tensors, notes))
         write_record(path, finish(result))
 
@@ -97,15 +93,8 @@ def verdict_step(
         )
         return each * (passes * len(attacked) * (1 + len(request.curve)) + members * len(unattacked) / 2)
 
-    keyed = (
-        {"data": {"name": space.data.name}} | lineage | {"attack": attack.model_dump(exclude={"surrogate"})}
-    )
-    inputs = {
-        "model": subject,
-        "images": Given(unattacked.digest),
-        "surrogate": surrogate,
-        "undefended": base,
-    }
+    keyed = {"data": {"name": space.data.name}} | lineage | {"attack": attack.model_dump(exclude={"surrogate"})}
+    inputs = {"model": subject, "images": Given(unattacked.digest), "surrogate": surrogate, "undefended": base}
     label = f"{lineage['model']['name']} {lineage['defense']['name'].replace('none', 'undefended')} verdict"
     present = {name: source for name, source in inputs.items() if source}
     return Step("verdict", label, space.settings.out, keyed, present, make, seconds)

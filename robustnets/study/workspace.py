@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from robustnets.data.dataset import SIDE, Dataset
 from robustnets.defense.files import load_model
 from robustnets.errors import InputError, first_line
-from robustnets.hardware import eval_mode, layout_for, pick_device
+from robustnets.hardware import eval_mode, layout_for, pick_device, pick_precision
 from robustnets.models.architecture import Architecture
 from robustnets.models.layers import Normalized
 from robustnets.seeds import all_seeded
@@ -67,9 +67,9 @@ class Workspace:
                     f"{self.model_name} takes {SIDE}x{SIDE} images; other sizes need your own model._target_"
                 )
             mean, std = map(tuple, self.data.train.channel_moments)
-            return Architecture(
-                self.model_name, self.settings.model.width, len(self.data.classes), mean, std
-            ).build(seed)
+            return Architecture(self.model_name, self.settings.model.width, len(self.data.classes), mean, std).build(
+                seed
+            )
         assert self.factory
         with all_seeded(seed, torch.device("cpu")):
             network = self.factory.build()
@@ -77,11 +77,7 @@ class Workspace:
                 with torch.no_grad(), eval_mode(network):
                     network(self.data.test.images[:2] / 255)
         normalize = self.settings.normalize
-        return (
-            Normalized(network, normalize.mean, normalize.std)
-            if normalize.mean and normalize.std
-            else network
-        )
+        return Normalized(network, normalize.mean, normalize.std) if normalize.mean and normalize.std else network
 
     def load(self, path: Path | None) -> nn.Module:
         """A stored network or defense on the device; with no path, the factory's own."""
@@ -96,9 +92,7 @@ class Workspace:
             with torch.no_grad(), eval_mode(network):
                 answer = network.to(self.device)(self.data.test.images[:2].to(self.device) / 255)
         except RuntimeError as error:
-            raise InputError(
-                f"the model cannot take {self.data.name}'s images: {first_line(error)}"
-            ) from None
+            raise InputError(f"the model cannot take {self.data.name}'s images: {first_line(error)}") from None
         shape = tuple(getattr(getattr(answer, "logits", answer), "shape", ()))
         if len(shape) != 2 or shape[1] < len(self.data.classes):
             found = f"shape {shape}" if shape else f"a {type(answer).__name__}"
@@ -111,9 +105,11 @@ class Workspace:
         images = self.data.test.images[:64].to(self.device) / 255
         network = network.to(self.device).eval()
         images = images.contiguous(memory_format=layout_for(network, images[:2])).requires_grad_()
-        for _ in range(2):  # the first pass warms up
+        rough = pick_precision(self.settings.precision, self.device) != "fp32"
+        for _ in range(3):  # the first passes warm up
             began = time.perf_counter()
-            answer = network(images)
+            with torch.autocast(self.device.type, enabled=rough):
+                answer = network(images)
             total = getattr(answer, "logits", answer).float().sum()
             if total.requires_grad:
                 total.backward()

@@ -63,9 +63,7 @@ class Design:
             rows = stream.permutation(size)[: max(1, round(self.share * size))]
         elif self.kind == "bayesian":
             weights = torch.from_numpy(stream.dirichlet(np.ones(size)) * size).float()
-        return Resample(
-            torch.from_numpy(rows), torch.from_numpy(np.setdiff1d(np.arange(size), rows)), weights
-        )
+        return Resample(torch.from_numpy(rows), torch.from_numpy(np.setdiff1d(np.arange(size), rows)), weights)
 
     def _seed_of(self, purpose: str) -> int:
         index = self.cell[purpose != "resample"] if self.kind == "crossed" else self.index

@@ -51,12 +51,7 @@ def fit(
     module = Classifier(network, batches, recipe, design.order_seed, advance).train()
     if layout == torch.channels_last:
         module.to(memory_format=layout)
-    with (
-        _contained(),
-        all_seeded(design.order_seed, device),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-    ):
+    with _contained(), all_seeded(design.order_seed, device), torch.inference_mode(False), torch.enable_grad():
         trainer = lightning.Trainer(
             accelerator=device.type,
             devices=[device.index or 0] if device.type == "cuda" else 1,

@@ -24,9 +24,7 @@ class LoggerSettings(Checked):
 
 
 @contextmanager
-def wandb_run(
-    settings: LoggerSettings, out: Path, job: str, name: str, config: dict[str, Any]
-) -> Iterator["Run"]:
+def wandb_run(settings: LoggerSettings, out: Path, job: str, name: str, config: dict[str, Any]) -> Iterator["Run"]:
     """A run of its own, finished when the block ends. It never prompts for a key."""
     import wandb
     from requests.utils import get_netrc_auth
@@ -53,17 +51,13 @@ def wandb_run(
             settings=wandb.Settings(silent=True, console="off"),
         )
     except wandb.Error as error:
-        raise InputError(
-            f"wandb did not start ({first_line(error)}); logger.mode=offline needs no network"
-        ) from None
+        raise InputError(f"wandb did not start ({first_line(error)}); logger.mode=offline needs no network") from None
     with run:
         yield run
 
 
 @contextmanager
-def replicate_logger(
-    settings: LoggerSettings, out: Path, name: str, config: dict[str, Any]
-) -> Iterator["Logger"]:
+def replicate_logger(settings: LoggerSettings, out: Path, name: str, config: dict[str, Any]) -> Iterator["Logger"]:
     from lightning.pytorch.loggers import CSVLogger, WandbLogger
 
     if settings.name == "wandb":

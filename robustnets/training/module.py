@@ -11,27 +11,22 @@ from torch.nn import functional
 from robustnets.progress import Advance
 from robustnets.seeds import derive_seed
 from robustnets.training.batches import Batches
+from robustnets.training.optimiser import Optimiser
 from robustnets.training.recipes import Recipe
 
 
 class Classifier(lightning.LightningModule):
     """Its "batch" is a step number: the data is already on the device."""
 
-    def __init__(
-        self, network: nn.Module, batches: Batches, recipe: Recipe, seed: int, advance: Advance
-    ) -> None:
+    def __init__(self, network: nn.Module, batches: Batches, recipe: Recipe, seed: int, advance: Advance) -> None:
         super().__init__()
         self.network = network
         self.batches, self.recipe, self.seed, self.advance = batches, recipe, seed, advance
         self.history: list[dict[str, float]] = []
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        learned = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
-        groups = [
-            {"params": [p for p in learned if p.ndim > 1], "weight_decay": self.recipe.weight_decay},
-            {"params": [p for p in learned if p.ndim <= 1]},
-        ]
-        return torch.optim.SGD(groups, lr=self.recipe.lr, momentum=self.recipe.momentum, nesterov=True)
+        self.optimiser = Optimiser(self.network, self.recipe)
+        return self.optimiser
 
     def on_train_start(self) -> None:
         for row in self.history:  # a resumed run's log is whole
@@ -44,17 +39,14 @@ class Classifier(lightning.LightningModule):
 
     def training_step(self, step: int, _: int) -> Tensor:
         done = (self.current_epoch + (step + 0.5) / self.batches.steps) / self.recipe.epochs
-        for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = self.recipe.lr * self.recipe.schedule(done)
+        self.optimiser.set_rate(self.recipe.schedule(done))
         self.advance(done, f"epoch {self.current_epoch + 1}/{self.recipe.epochs}")
 
         images, labels, weights = self.batches[step]
         if self.recipe.adversary == "fgsm":
             images = self._fast_fgsm(images, labels)
         logits = self.network(images)
-        losses = functional.cross_entropy(
-            logits, labels, reduction="none", label_smoothing=self.recipe.label_smoothing
-        )
+        losses = functional.cross_entropy(logits, labels, reduction="none", label_smoothing=self.recipe.label_smoothing)
         loss = (losses if weights is None else losses * weights).mean()
         self._totals += torch.stack([loss.detach(), (logits.argmax(1) == labels).float().mean()])
         return loss

@@ -13,6 +13,8 @@ class Recipe(Checked):
     batch_size: Annotated[Count, Field(ge=2)]
     lr: Annotated[Number, Field(gt=0)]
     """SGD's peak rate. It rises linearly over the `warmup` share of the steps, then falls linearly to zero."""
+    muon_lr: Annotated[Number, Field(ge=0)]
+    """Above 0, the convolutions take Muon's steps at this peak rate instead."""
     warmup: Annotated[Share, Field(lt=1)]
     momentum: Annotated[Share, Field(gt=0, lt=1)]
     weight_decay: Annotated[Number, Field(ge=0)]

@@ -23,9 +23,7 @@ class VerifiedCheckpoints(CheckpointIO):
         buffer.write(hashlib.sha256(buffer.getvalue()).digest())
         write_atomic(Path(path), buffer.getbuffer())
 
-    def load_checkpoint(
-        self, path: Any, map_location: Any = None, weights_only: Any = True
-    ) -> dict[str, Any]:
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: Any = True) -> dict[str, Any]:
         content = Path(path).read_bytes()
         body, digest = content[:-_HASH_BYTES], content[-_HASH_BYTES:]
         if hashlib.sha256(body).digest() != digest:

@@ -1,0 +1,148 @@
+"""Replicates an hour at equal test accuracy, against Lightning with a torchvision DataLoader."""
+
+import logging
+import tempfile
+import warnings
+
+import common
+import lightning
+import torch
+from PIL import Image
+from torch.nn import functional
+from torchvision import transforms
+
+import robustnets as rn
+from robustnets.hardware import pick_precision
+from robustnets.models.architecture import Architecture
+from robustnets.presets import read_preset
+from robustnets.storage.records import read_header
+from robustnets.training.batches import Batches
+from robustnets.training.designs import Design
+from robustnets.training.fit import accuracy
+from robustnets.training.optimiser import Optimiser
+from robustnets.training.recipes import Recipe
+
+
+class Pictures(torch.utils.data.Dataset):
+    """As torchvision's CIFAR10 serves them."""
+
+    def __init__(self, split):
+        self.images, self.labels = split.images.permute(0, 2, 3, 1).contiguous().numpy(), split.labels.tolist()
+        self.transform = transforms.Compose(
+            [transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
+        )
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, row):
+        return self.transform(Image.fromarray(self.images[row])), self.labels[row]
+
+
+class Usual(lightning.LightningModule):
+    def __init__(self, network):
+        super().__init__()
+        self.network = network
+
+    def training_step(self, batch, _):
+        return functional.cross_entropy(self.network(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        sgd = torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9, weight_decay=5e-4, nesterov=True)
+        cosine = torch.optim.lr_scheduler.CosineAnnealingLR(sgd, self.trainer.estimated_stepping_batches)
+        return [sgd], [{"scheduler": cosine, "interval": "step"}]
+
+
+def build(name, width, data):
+    return Architecture(name, width, 10, *map(tuple, data.train.channel_moments)).build()
+
+
+def baseline(name, width, data, epochs, device):
+    network, workers = build(name, width, data), 8 * (device.type == "cuda")
+    loader = torch.utils.data.DataLoader(
+        Pictures(data.train), 128, shuffle=True, num_workers=workers, persistent_workers=bool(workers)
+    )
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    lightning.seed_everything(0, verbose=False)
+    lightning.Trainer(accelerator=device.type, devices=1, max_epochs=epochs, **quiet).fit(Usual(network), loader)
+    return accuracy(network.to(device).eval(), data.test, device, torch.contiguous_format)
+
+
+def ours(name, width, data, epochs, device):
+    with tempfile.TemporaryDirectory() as out:
+        (file,) = rn.train(
+            name, data, replicates="seed", count=1, width=width, recipe="fast", epochs=epochs, device=device, out=out
+        )
+        return read_header(file).result["test_accuracy"]
+
+
+def bare(name, width, data, epochs, device):
+    """Our recipe and batches in a plain loop: no Lightning, logs, checkpoints or files."""
+    recipe, layout = Recipe.parse(read_preset("recipe", "fast")), torch.channels_last
+    network = build(name, width, data).to(device, memory_format=layout)
+    batches = Batches(data.train, Design("seed", 0, 0).resample(len(data.train)), recipe, True, 0, device, layout)
+    optimiser = Optimiser(network, recipe)
+    for epoch in range(epochs):
+        batches.start_epoch(epoch)
+        for step in range(batches.steps):
+            optimiser.set_rate(recipe.schedule((epoch + (step + 0.5) / batches.steps) / epochs))
+            images, labels, _ = batches[step]
+            with torch.autocast(device.type, torch.bfloat16, enabled=pick_precision("auto", device) == "bf16"):
+                loss = functional.cross_entropy(network(images), labels)
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+    return accuracy(network.eval(), data.test, device, layout)
+
+
+def fewest_epochs(train, guess, goal, report):
+    """The seconds of the shortest run that reaches `goal`, searching up or down from `guess`."""
+    runs, epochs = {}, guess
+    while epochs > 0 and epochs not in runs:
+        runs[epochs] = common.timed(train, epochs)
+        report(epochs, *runs[epochs])
+        epochs += -1 if runs[epochs][0] >= goal else 1
+    return runs[min(epochs for epochs, (reached, _) in runs.items() if reached >= goal)][1]
+
+
+def main():
+    parser = common.parser(__doc__)
+    parser.add_argument("models", nargs="*", default=["cnn", "vgg16", "inception_v3"])
+    parser.add_argument("--width", type=float, help="by default 1, and 0.25 for the large two on a CPU")
+    parser.add_argument("--accuracy", type=float, default=0.8)
+    parser.add_argument(
+        "--guess", type=int, nargs=2, default=[2, 5], help="epochs to search from: ours, the baseline's"
+    )
+    parser.add_argument("--overhead", action="store_true", help="instead, time our training against a bare loop")
+    options = parser.parse_args()
+    device, data = common.start(options), rn.load_dataset("cifar10")
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
+
+    common.heading("model", "training", "epochs", "test accuracy", "seconds", "images a second")
+    for name in options.models:
+        width = options.width or (1 if name == "cnn" or device.type == "cuda" else 0.25)
+        ours(name, width, data.with_train_images(1024), 3, device)  # imports and warms up, for all three
+        seconds = {}
+        for train, guess in zip((ours, bare if options.overhead else baseline), options.guess, strict=True):
+
+            def run(epochs, train=train, name=name, width=width):
+                return train(name, width, data, epochs, device)
+
+            def report(epochs, reached, took, label=train.__name__, name=name):
+                common.row(name, label, epochs, f"{reached:.1%}", f"{took:.1f}", round(epochs * len(data.train) / took))
+
+            if options.overhead:
+                reached, seconds[train] = common.timed(run, options.guess[0])
+                report(options.guess[0], reached, seconds[train])
+            else:
+                seconds[train] = fewest_epochs(run, guess, options.accuracy, report)
+        mine, theirs = seconds.values()
+        ratio = (
+            f"overhead {mine / theirs - 1:.1%}" if options.overhead else f"{theirs / mine:.1f}x the replicates an hour"
+        )
+        common.row(name, f"**{ratio}**", "", "", "", "")
+
+
+if __name__ == "__main__":
+    main()

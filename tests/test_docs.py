@@ -1,0 +1,60 @@
+import re
+import shlex
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+from robustnets.attacks.table import ATTACKS
+from robustnets.presets import read_defaults
+from robustnets.reports.results import flattened
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_a_pages_python_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for block in blocks(page, "python"):
+        exec(compile(block, page.name, "exec"), names)
+    assert "rn" in names
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.name)
+def test_a_pages_commands_have_valid_settings(page, cli, tmp_path):
+    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        words = shlex.split(line, comments=True)
+        if words[:1] == ["robustnets"] and words[1] not in ("inspect", "--help"):
+            for file in re.findall(
+                r"(?:checkpoint|against|surrogate|source|--settings)[= ]([\w/.*]+\.\w+)", shlex.join(words)
+            ):
+                (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+                (tmp_path / file).write_text("seed: 0")
+            assert "recipe:" in cli(shlex.join([*words[1:], "--cfg", "job"]))
+
+
+def test_links_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))]
+    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_setting_and_attack_is_documented():
+    settings, attacks = ((ROOT / "docs" / page).read_text("utf-8") for page in ("settings.md", "verdicts.md"))
+    assert [
+        key for key, _ in flattened(read_defaults()) if f"`{key}`" not in settings and not key.endswith(".name")
+    ] == []
+    assert [name for name in ATTACKS if f"`{name}`" not in attacks] == []
+
+
+@pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda notebook: notebook.name)
+def test_a_notebook_runs(notebook, tmp_path):
+    book = nbformat.read(notebook, as_version=4)
+    nbclient.NotebookClient(book, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    assert any("text/html" in output.get("data", {}) for cell in book.cells for output in cell.get("outputs", []))

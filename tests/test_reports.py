@@ -1,0 +1,113 @@
+import csv
+import io
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+import torch
+
+import robustnets as rn
+from robustnets.evaluation.estimates import estimate_accuracy
+from robustnets.reports.claims import claims
+from robustnets.reports.results import Result
+from robustnets.reports.studies import Study
+from robustnets.reports.writing import to_csv, to_latex
+from robustnets.storage.records import REVISIONS, Record
+
+
+@pytest.fixture
+def visit():
+    """Opens a file in Chromium with no network, and gathers what goes wrong in `page.faults`."""
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs Chromium")
+    from playwright.sync_api import sync_playwright
+
+    def visit(file, width):
+        page = browser.new_page(offline=True, viewport={"width": width, "height": 900})
+        page.faults = []
+        page.on("console", lambda message: message.type == "error" and page.faults.append(message.text))
+        page.on("pageerror", lambda error: page.faults.append(error))
+        page.on("request", lambda request: request.url.startswith("http") and page.faults.append(request.url))
+        page.goto(Path(file).resolve().as_uri())
+        return page
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
+        yield visit
+
+
+def test_the_report_works_offline_at_any_width(cli, visit):
+    cli("study QUICK")
+    for width in (1300, 380):
+        page = visit("runs/demo/report.html", width)
+        assert page.locator(".claim").count() == 4
+        assert page.locator(".plot .main-svg .trace").count() > page.locator("figure").count() >= 7
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        page.select_option("select", "conv3.weight")
+        assert page.locator("figcaption", has_text="conv3.weight").count() == 2
+        assert page.faults == []
+
+
+def test_names_in_a_users_file_stay_text(cli, visit):
+    name = "</script><img src=x onerror='console.error(1)'>[bold]\x1b[2J"
+    torch.save({name: torch.randn(50, 50)}, "net.pt")
+    printed = cli("inspect net.pt --html net.html")
+    assert "[bold]" in printed and "\x1b" not in printed
+    page = visit("net.html", 1000)
+    assert page.locator("figcaption").first.text_content() == name and page.faults == []
+
+
+def test_exported_tables_keep_text_as_text():
+    table = [{"tensor": "=cmd|a_b & 5%", "gain": -0.5, "robust": estimate_accuracy([1, 0])}]
+    (row,) = csv.DictReader(io.StringIO(to_csv(table)))
+    assert (row["tensor"], row["gain"], row["robust"], "robust high" in row) == ("'=cmd|a_b & 5%", "-0.5", "0.5", True)
+    assert r"=cmd|a\_b \& 5\% & -0.5 & 50.0\% [" in to_latex(table)
+
+
+def verdict_result(clean, **threats):
+    """A defense's result on 1,000 images, against a base with 80% clean and nothing under attack."""
+
+    def stored(clean, threats):
+        found = {
+            name: estimate_accuracy([1] * right + [0] * (1000 - right))
+            for name, right in {"clean": clean, **threats}.items()
+        }
+        verdict = rn.Verdict(
+            found["clean"],
+            found["whitebox"],
+            {t: found[t] for t in threats},
+            {},
+            [],
+            [],
+            0.03,
+            "linf",
+            0,
+            True,
+            10,
+            "",
+            0,
+            0,
+            0,
+        )
+        return {"verdict": verdict.to_stored(), "clean": asdict(found["clean"])}
+
+    held = stored(clean, threats) | {"undefended": stored(800, dict.fromkeys(threats, 0))}
+    return Result(
+        Path(), Record("verdict", held, {"defense": {"name": "plain", "fraction": 0.05}}, revision=REVISIONS["verdict"])
+    )
+
+
+@pytest.mark.parametrize(
+    ("clean", "query", "others", "expected"),
+    [
+        (800, 700, 700, ["supported", "supported"]),
+        (800, 700, 0, ["supported under some threats"] * 2),
+        (800, 0, 0, ["not supported"] * 2),
+        (700, 650, 650, ["supported", "not supported"]),
+        (780, 400, 400, ["undecided", "undecided"]),
+    ],
+)
+def test_claims_follow_their_rules(clean, query, others, expected):
+    result = verdict_result(clean, query=query, transfer=others, graybox=others, whitebox=others)
+    assert [claim.conclusion for claim in claims([Study("a model", [result])])] == ["undecided", "undecided", *expected]
