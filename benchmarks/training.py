@@ -111,7 +111,7 @@ def main():
     parser.add_argument("--width", type=float, help="by default 1, and 0.25 for the large two on a CPU")
     parser.add_argument("--accuracy", type=float, default=0.8)
     parser.add_argument(
-        "--guess", type=int, nargs=2, default=[2, 5], help="epochs to search from: ours, the baseline's"
+        "--guess", type=int, nargs=2, default=[3, 5], help="epochs to search from: ours, the baseline's"
     )
     parser.add_argument("--overhead", action="store_true", help="instead, time our training against a bare loop")
     options = parser.parse_args()

@@ -128,6 +128,7 @@ def test_a_vote_is_attacked_through_its_members_and_scored_as_it_is():
     [
         {"before": lambda images: (images * 4096).round() / 4096},
         {"after": lambda scores: scores.detach()},
+        {"after": torch.no_grad()(lambda scores: 2 * scores)},
         {"after": lambda scores: (1000 * scores).softmax(1)},
         {"after": lambda scores: (1000 * scores).softmax(1).log()},
     ],

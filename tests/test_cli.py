@@ -12,6 +12,7 @@ from toys import OwnNet
 
 import robustnets as rn
 from robustnets.cli.composing import checked_jobs, register_attacks
+from robustnets.cli.workers import worker_devices
 from robustnets.presets import CONF, preset_names
 from robustnets.storage import records
 
@@ -217,6 +218,20 @@ def test_a_settings_file_as_people_save_it(cli, tmp_path, monkeypatch, content):
 def test_a_broken_settings_file_is_named(cli, tmp_path, content):
     (tmp_path / "mine.yaml").write_text(content)
     assert "mine.yaml" in cli("train --settings mine.yaml", status=2)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "overrides", "devices"),
+    [
+        (0, [], ["auto"]),
+        (2, [], ["cuda:0", "cuda:1"]),
+        (2, ["replicates.workers=3"], ["cuda:0", "cuda:1", "cuda:0"]),
+        (2, ["device=cuda:1"], ["cuda:1"]),
+    ],
+)
+def test_each_gpu_gets_a_worker(monkeypatch, gpus, overrides, devices):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert worker_devices(checked_jobs("train", overrides, sweep=False)[1][0][1]) == devices
 
 
 def run_process(tmp_path, *arguments):

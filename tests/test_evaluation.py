@@ -191,6 +191,14 @@ def test_what_is_served_is_what_is_scored():
     assert rn.evaluate(model, images, labels, 0).clean.value == (labels == 0).double().mean()
 
 
+def test_a_model_whose_predict_alone_is_random_is_pushed_all_the_way():
+    model, served = NoisyLinear(), NoisyLinear(sigma=1)
+    model.predict = lambda images: served(images).argmax(1)
+    images, labels = model.task(300)
+    verdict = rn.evaluate(model, images, labels, 0.008, **WHITEBOX)
+    assert served.chance(verdict.adversarial, labels).mean() < served.chance(images, labels, 0.008).mean() + 0.012
+
+
 def test_randomness_that_shows_only_near_the_boundary_is_seen():
     linear = NoisyLinear()
     model = Wrapped(linear, after=lambda z: z + (z[:, 1:].abs() < 0.02) * torch.randn_like(z))

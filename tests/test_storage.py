@@ -3,6 +3,7 @@ import errno
 import json
 import os
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -49,6 +50,9 @@ def test_an_edited_result_and_a_newer_format_are_refused(tmp_path):
     [
         lambda state, file: torch.save(state, file),
         lambda state, file: torch.save(state, file, _use_new_zipfile_serialization=False),
+        lambda state, file: torch.save(
+            {"model": state, "args": argparse.Namespace(lr=np.float64(1)), "torch": torch.__version__}, file
+        ),
         lambda state, file: safetensors.torch.save_file(state, file),
         lambda state, file: torch.save({"epoch": 3, "net": {f"module.{k}": v for k, v in state.items()}}, file),
         lambda state, file: torch.save({"state_dict": {f"model._orig_mod.{k}": v for k, v in state.items()}}, file),
@@ -74,7 +78,7 @@ def test_a_checkpoint_that_would_run_code_is_refused(tmp_path):
         def __reduce__(self):
             return (tmp_path / "ran").touch, ()
 
-    for content in (Trap(), OwnNet(), {"args": argparse.Namespace(), "model": OwnNet().state_dict()}):
+    for content in (Trap(), OwnNet(), {"args": argparse.Namespace(hook=Trap()), "model": OwnNet().state_dict()}):
         torch.save(content, tmp_path / "net.pt")
         with pytest.raises(rn.InputError, match=r"could run code.*\n.*state dict"):
             rn.load_model(tmp_path / "net.pt", OwnNet())

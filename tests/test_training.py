@@ -4,6 +4,7 @@ import json
 import math
 import os
 import signal
+import struct
 import weakref
 
 import pytest
@@ -260,15 +261,25 @@ def test_a_users_network_is_passed_in_to_be_loaded(digits, tmp_path, sample):
     assert train_one(digits, tmp_path, lambda: OwnNet(dropout=0.1)) != [file]
 
 
+def leveldb_records(log):
+    """wandb's offline file: after a header, records in pieces that never cross a block of 32 KiB."""
+    place, record = 7, b""
+    while place + 7 <= len(log):
+        length, kind = struct.unpack_from("<HB", log, place + 4)
+        record, place = record + log[place + 7 : place + 7 + length], place + 7 + length
+        if kind in (1, 4):  # a whole record, or its last piece
+            yield record
+            record = b""
+        place += -place % 32768 if -place % 32768 < 7 else 0
+
+
 def test_wandb_gets_a_run_for_each_replicate_and_one_for_the_study(cli, tmp_path):
     from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
 
     cli("study QUICK logger=wandb replicates.count=1")
     runs = {}
     for file in tmp_path.glob("runs/demo/wandb/offline-run-*/*.wandb"):
-        (store := DataStore()).open_for_scan(str(file))
-        records = [Record.FromString(data) for data in iter(store.scan_data, None)]
+        records = [Record.FromString(data) for data in leveldb_records(file.read_bytes())]
         (run,) = (record.run for record in records if record.HasField("run"))
         logged = {item.key or item.nested_key[0] for record in records for item in record.history.item}
         runs[run.display_name.rsplit("-", 1)[0].split()[0]] = logged

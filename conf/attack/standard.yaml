@@ -7,7 +7,7 @@ images: 200
 clean_images: 5000
 seed: 0
 steps: 10
-queries: 500
+queries: 300
 draws: null
 curve: []
 resubmit: []

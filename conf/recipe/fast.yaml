@@ -1,8 +1,10 @@
 # The same accuracy in fewer epochs: Muon for the convolutions, SGD for the rest.
 defaults: [sgd, _self_]
 name: fast
-epochs: 2
-lr: 0.05
-muon_lr: 0.02
-warmup: 0.05
+epochs: 3
+batch_size: 256
+lr: 0.3
+muon_lr: 0.08
+warmup: 0.2
+weight_decay: 0.001
 shift: 0

@@ -1,6 +1,6 @@
 # Plain SGD with Nesterov momentum and a triangular schedule.
 name: sgd
-epochs: 5
+epochs: 4
 batch_size: 128
 lr: 0.1
 warmup: 0.2

@@ -62,14 +62,14 @@ class _Search:
         self.rivals = rivals.topk(min(target.classes - 1, effort * (4 if self.noisy or to_transfer else 9))).indices
         noise = margin.std(1, correction=int(margin.shape[1] > 1))
         self.best = Runs(
-            images,
-            labels,
-            images.clone(),
-            torch.full_like(labels, ANY_RIVAL),
-            margin.mean(1),
-            noise,
-            torch.zeros_like(labels).bool(),
-            torch.ones_like(labels),
+            clean=images,
+            labels=labels,
+            point=images.clone(),
+            rival=torch.full_like(labels, ANY_RIVAL),
+            margin=margin.mean(1),
+            noise=noise,
+            opposed=torch.zeros_like(labels).bool(),
+            draws=torch.ones_like(labels),
         )
 
     def open(self, start: Tensor | None) -> None:
@@ -87,10 +87,8 @@ class _Search:
             rows = self._in_doubt(0.6 if self.noisy else math.inf if rank in (1, 2) else 0.3, sure=2)
             runs = self.best[rows]
             if rank is None:
-                runs.point, runs.rival = (
-                    self.ball.random_point(runs.clean, generator),
-                    torch.full_like(rows, ANY_RIVAL),
-                )
+                runs.point = self.ball.random_point(runs.clean, generator)
+                runs.rival = torch.full_like(rows, ANY_RIVAL)
             else:
                 runs.point, runs.rival = runs.clean.clone(), self.rivals[rows, rank]
             runs = descend(self.target, self.ball, runs, self.short_run, 1)
@@ -104,6 +102,8 @@ class _Search:
         self._push(rows, 1, "unfooled" if self.target.members == 1 else "boundary")
         if self.to_transfer:
             return 0.0
+        if not self.noisy and self.target.rough_ok and self.target.route == "outputs":  # trust no rounded margin
+            self.best.margin = margins(self.target.outputs(self.best.point), self.best.labels)
         gain = 0.0
         for later in range(3):
             rows = self._in_doubt(0.1, sure=2.5)
@@ -126,7 +126,8 @@ class _Search:
         """The images that are not fooled by `sure` standard deviations, and that more work could fool: those whose
         margin, less two standard deviations, is within `reach` times what the attack has taken off it so far."""
         best = self.best
-        if self.to_transfer:
+        # Where draws show no spread, as when only `predict` is random, no margin is known to be enough.
+        if self.to_transfer or (self.target.random and not best.noise.any()):
             return torch.arange(len(best), device=best.labels.device)
         best.noise = best.noise.maximum(best.noise.square().mean().sqrt() / 2)  # a few draws can agree by luck
         noise = self._served_noise(best.noise)

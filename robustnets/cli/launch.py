@@ -39,8 +39,8 @@ def launch(verb: str, arguments: list[str]) -> None:
         with plain_failures():
             verbs.run(verb, to_settings(config))
 
-    flags = ["--cfg", options.cfg] if options.cfg else ["--multirun"] * options.multirun
-    typed, sys.argv = sys.argv, ["robustnets", *flags, *overrides]
+    passed = ["--cfg", options.cfg, *jobs[0][0]] if options.cfg else ["--multirun"] * options.multirun + overrides
+    typed, sys.argv = sys.argv, ["robustnets", *passed]
     try:
         job()
     finally:

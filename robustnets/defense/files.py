@@ -13,7 +13,7 @@ from robustnets.distribution.laws import Laws
 from robustnets.errors import InputError
 from robustnets.models.architecture import Architecture, architecture_of
 from robustnets.models.layers import Normalized
-from robustnets.storage.checkpoints import load_weights, plain_name, read_checkpoint
+from robustnets.storage.checkpoints import LAW_PREFIX, load_weights, plain_name, read_checkpoint
 from robustnets.storage.records import Record, write_record
 
 
@@ -34,7 +34,7 @@ def load_model(file: str | os.PathLike[str], model: nn.Module | None = None) -> 
         model.to(memory_format=torch.channels_last)
     elif held.get("normalize") and not isinstance(model, Normalized):
         model = Normalized(model, **held["normalize"])
-    load_weights(model, {name: tensor for name, tensor in tensors.items() if not name.startswith("law/")}, file)
+    load_weights(model, {name: tensor for name, tensor in tensors.items() if not name.startswith(LAW_PREFIX)}, file)
     if "defense" in held:
         return RandomEnsemble(model, Laws.from_stored(held["laws"], tensors), **held["defense"])
     return model.eval()

@@ -15,6 +15,7 @@ from robustnets.distribution import families, flexible
 from robustnets.distribution.families import Constant, Family, Noise
 from robustnets.distribution.summary import Floats
 from robustnets.errors import InputError
+from robustnets.storage.checkpoints import LAW_PREFIX
 from robustnets.storage.records import Record, read_record, write_record
 
 if TYPE_CHECKING:
@@ -181,7 +182,7 @@ class Laws(Mapping[str, Law]):
         write_record(Path(file), Record("laws", {"laws": described}), tensors)
 
     def to_stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """Plain data, and the tensors of centred laws under `law/`."""
+        """Plain data, and the tensors of centred laws."""
         described: dict[str, Any] = {}
         tensors: dict[str, Tensor] = {}
         for name, law in self.items():
@@ -190,7 +191,7 @@ class Laws(Mapping[str, Law]):
                 described[name] |= {key: getattr(law, key) for key in ("parameters", "shape", "dead", "dead_width")}
             else:
                 parts = {part: getattr(law, part) for part in ("centre", "scale", "factor")}
-                tensors |= {f"law/{part}/{name}": value for part, value in parts.items() if value is not None}
+                tensors |= {f"{LAW_PREFIX}{part}/{name}": value for part, value in parts.items() if value is not None}
         return described, tensors
 
     @classmethod
@@ -201,8 +202,8 @@ class Laws(Mapping[str, Law]):
                 live = (FAMILIES | {"constant": Constant})[law["family"]](**law["parameters"])
                 laws[name] = LayerLaw(live, tuple(law["shape"]), law["dead"], law["dead_width"], law["evidence"])
             else:
-                centre, scale = tensors[f"law/centre/{name}"], tensors[f"law/scale/{name}"]
-                laws[name] = CentredLaw(centre, scale, tensors.get(f"law/factor/{name}"), law["evidence"])
+                centre, scale = tensors[f"{LAW_PREFIX}centre/{name}"], tensors[f"{LAW_PREFIX}scale/{name}"]
+                laws[name] = CentredLaw(centre, scale, tensors.get(f"{LAW_PREFIX}factor/{name}"), law["evidence"])
         return cls(laws)
 
 

@@ -1,9 +1,7 @@
-"""From a model and some images to a verdict."""
+"""The evaluator's entry points."""
 
 import copy
 import inspect
-import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -13,23 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustnets.attacks.probing import probe, varies
+from robustnets.attacks.probing import probe
 from robustnets.attacks.target import Target, borrowed
 from robustnets.errors import InputError, require_count
-from robustnets.evaluation.checks import check_clean, run_checks
 from robustnets.evaluation.estimates import Estimate
 from robustnets.evaluation.inputs import prepared
-from robustnets.evaluation.request import THREATS, Attack, Request, make_request
-from robustnets.evaluation.scoring import default_draws, score_images, survives_resubmission
-from robustnets.evaluation.trial import Trial
+from robustnets.evaluation.judging import judge, surely_classified, with_curve
+from robustnets.evaluation.request import Attack, make_request
+from robustnets.evaluation.scoring import default_draws, score_images
 from robustnets.evaluation.verdict import Verdict
 from robustnets.hardware import device_of
 from robustnets.progress import progress_bar
-from robustnets.quantities import format_eps
 from robustnets.seeds import all_seeded, derive_seed
-from robustnets.storage.records import content_hash
-
-_LACKING = {"transfer": "no surrogate was given", "graybox": "the model has no base, and none was given"}
 
 
 def evaluate(
@@ -100,12 +93,12 @@ def evaluate(
             def announce(note: str) -> None:
                 advance(min(next(started) / total, 0.99), note)
 
-            verdict = _judge(sources, images, labels, request, announce)
-            verdict = _with_curve(verdict, sources, images, labels, request, announce)
+            verdict = judge(sources, images, labels, request, announce)
+            verdict = with_curve(verdict, sources, images, labels, request, announce)
             if judged:
                 plain = dict.fromkeys(("whitebox", "query"), sources["graybox_base"])
                 plain |= {name: target for name, target in sources.items() if name == "transfer"}
-                verdict = replace(verdict, undefended=_judge(plain, images, labels, request, announce))
+                verdict = replace(verdict, undefended=judge(plain, images, labels, request, announce))
     return verdict
 
 
@@ -126,7 +119,7 @@ def score(
     """
     require_count("draws", 2 if draws is None else draws)
     with _bench(model, images, labels, seed, keep_mode, batch_size, gradients=False) as (images, labels, enlist):
-        target = _surely_classified(enlist(model, "defender"), images)
+        target = surely_classified(enlist(model, "defender"), images)
         return score_images(target.stream("scoring"), images, labels, draws or default_draws(len(images)))
 
 
@@ -164,100 +157,3 @@ def _graybox_sources(
     if callable(freeze := getattr(defender.model, "freeze", None)) and "seed" in inspect.signature(freeze).parameters:
         sources["graybox_served"] = enlist(freeze(derive_seed(defender.seed, "served")), "served")
     return sources
-
-
-def _surely_classified(target: Target, images: Tensor) -> Target:
-    """Some models draw only for some inputs, such as those near a boundary, which a probe may not meet."""
-    if target.random:
-        return target
-    looking = target.stream("randomness", "everywhere")
-    return replace(target, random=any(varies(looking, part, calls=3) for part in images.split(target.batch)))
-
-
-def _judge(
-    sources: dict[str, Target],
-    images: Tensor,
-    labels: Tensor,
-    request: Request,
-    announce: Callable[[str], None],
-    carried: Tensor | None = None,
-) -> Verdict:
-    """`carried` are candidates from a smaller ball."""
-    began = time.perf_counter()
-    counters = list({id(target.usage): target.usage for target in sources.values()}.values())
-    before = sum(counters, Counter[str]())
-    trial = Trial(sources["whitebox"], images, labels, request, announce)
-    skipped = {}
-    for threat in reversed(THREATS):
-        own = {source: target for source, target in sources.items() if source.startswith(threat)}
-        if threat not in request.threats:
-            skipped[threat] = "not asked for"
-        elif not own:
-            skipped[threat] = _LACKING[threat]
-        else:
-            skipped[threat] = "none of the attacks applies"
-            for source, target in own.items():
-                for name, attack in request.attacks_for(source).items():
-                    if threat == "query" or target.route or not isinstance(attack, str):
-                        trial.attack(source, name, attack, target)
-                    else:
-                        skipped[threat] = "the attacker's network has no gradient"
-    run_checks(trial)
-    if not trial.attempts and request.eps:
-        reasons = trial.warnings or [f"{threat}: {skipped[threat]}." for threat in request.threats]
-        raise InputError(f"no attack could run. {' '.join(reasons)}")
-
-    announce("scoring")
-    worst = {threat: found for threat in reversed(THREATS) if (found := trial.worst_of(threat)) is not None}
-    adversarial = trial.choose([*worst.values(), *([] if carried is None else [carried])] or [images], "robust")
-    if (seen := _surely_classified(trial.defender, adversarial)).random and not trial.defender.random:
-        return _judge(sources | {"whitebox": seen, "query": seen}, images, labels, request, announce, carried)
-    clean, robust = trial.score(images), trial.score(adversarial)
-    check_clean(trial, clean)
-    parts = {part: trial.worst_of(f"graybox_{part}") for part in ("base", "served")}
-    threats = {threat: trial.score(worst[threat]) if threat in worst else skipped[threat] for threat in THREATS}
-    graybox = {part: trial.score(found) for part, found in parts.items() if found is not None}
-    results = [trial.result(attempt) for attempt in trial.attempts]
-    used = sum(counters, Counter[str]()) - before
-    return Verdict(
-        clean=clean,
-        robust=robust,
-        threats=threats,
-        graybox=graybox,
-        attacks=results,
-        warnings=trial.warnings,
-        eps=request.eps,
-        norm=request.norm,
-        seed=request.seed,
-        random=trial.defender.random,
-        draws=trial.draws,
-        images_digest=content_hash(None, {"images": images, "labels": labels}),
-        seconds=time.perf_counter() - began,
-        queries=used["queries"],
-        gradients=used["gradients"],
-        resubmitted={
-            tries: survives_resubmission(robust, trial.draws, min(tries, trial.draws)) for tries in request.resubmit
-        },
-        adversarial=adversarial,
-    )
-
-
-def _with_curve(
-    verdict: Verdict,
-    sources: dict[str, Target],
-    images: Tensor,
-    labels: Tensor,
-    request: Request,
-    announce: Callable[[str], None],
-) -> Verdict:
-    curve, warnings, carried = [], list(verdict.warnings), None
-    for eps in request.curve:
-        at_eps = (
-            verdict
-            if eps == request.eps
-            else _judge(sources, images, labels, replace(request, eps=eps), announce, carried)
-        )
-        carried = at_eps.adversarial
-        curve.append((eps, at_eps.robust))
-        warnings += [f"At eps {format_eps(eps)}: {text}" for text in at_eps.warnings if text not in verdict.warnings]
-    return replace(verdict, curve=curve, warnings=warnings)

@@ -87,7 +87,7 @@ def shown(key: str, value: object) -> str:
 def describe_defense(result: Result) -> str:
     settings = result.settings
     if settings["defense.name"] == "none":
-        return "undefended"
+        return "the checkpoint as it is" if "checkpoint" in settings else "undefended"
     layers, combine = settings["defense.layers"], "voting " * (settings["defense.combine"] == "vote")
     where = "the first convolution" if layers == 1 else f"the first {layers} convolutions"
     source = f" from {settings['law.source']} {settings['law.scope']} laws" if "law.scope" in settings else ""

@@ -237,8 +237,10 @@ def sweep_table(studies: Sequence[Study]) -> Table:
     ):
         verdict = result.verdict
         row: dict[str, Any] = {"model": study.title if len(studies) > 1 else None}
-        row |= {key: shown(key, result.settings.get(key)) for key in keys} | verdict.estimates
+        row |= {key: shown(key, result.settings.get(key)) for key in keys}
+        row |= {"clean": verdict.clean, "robust": verdict.robust}
         row["robust gain"] = Difference(verdict.difference()["robust"]) if verdict.undefended else None
+        row |= {threat: verdict.estimates.get(threat) for threat in reversed(verdict.threats)}
         row["notes"] = (
             ", ".join(
                 filter(None, ["older revision" * result.record.outdated, "check failed" * bool(verdict.warnings)])

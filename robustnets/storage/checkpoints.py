@@ -1,15 +1,19 @@
 """Reading weights from our files and other people's, without running their code."""
 
+import argparse
 import os
 import pickle
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.torch_version import TorchVersion
 
 from robustnets.errors import InputError, first_line
 from robustnets.storage.records import Record, read_header, read_record
@@ -17,7 +21,19 @@ from robustnets.storage.records import Record, read_header, read_record
 Weights = str | os.PathLike[str] | nn.Module | Mapping[str, Tensor]
 """A network: a checkpoint file, a module or a state dict."""
 
+LAW_PREFIX = "law/"
+"""In a defense's file, the tensors that belong to its laws."""
+
 _NESTS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "module", "weights")
+_NUMPY_SCALAR = np.float64().__reduce__()[0]
+_HARMLESS: list[Any] = [  # plain data that training scripts often save beside their weights
+    argparse.Namespace,
+    TorchVersion,
+    _NUMPY_SCALAR,
+    (_NUMPY_SCALAR, "numpy.core.multiarray.scalar"),  # its name under NumPy 1
+    np.dtype,
+    *(type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")),
+]
 _WRAPPERS = ("module", "_orig_mod")
 _STATISTICS = ("running_mean", "running_var")
 
@@ -34,7 +50,8 @@ def read_checkpoint(file: str | os.PathLike[str]) -> tuple[Record | None, dict[s
             return read_record(path)
         return None, _unwrapped(_in_natural_order(safetensors.torch.load_file(path)))
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(_HARMLESS):
+            content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a broken pickle can raise nearly anything
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise InputError(
@@ -70,7 +87,10 @@ def read_network(source: Weights) -> Network:
     parameters = {
         name: tensor.detach()
         for name, tensor in (learned or state).items()
-        if tensor.is_floating_point() and tensor.numel() and not name.endswith(_STATISTICS) and "/" not in name
+        if tensor.is_floating_point()
+        and tensor.numel()
+        and not name.endswith(_STATISTICS)
+        and not name.startswith(LAW_PREFIX)
     }
     feeding, layer = set(), None
     for name, tensor in state.items():

@@ -37,6 +37,9 @@ def verdict_step(
     def make(path: Path, finish: Finish) -> None:
         require_sound(subject)
         model = space.load(subject.path).train(attack.keep_mode)
+        for module in model.modules():  # dropout is what keep_mode is for; batch statistics would spoil the model
+            if getattr(module, "track_running_stats", False):
+                module.eval()
         other = space.load(surrogate.path) if surrogate and is_sound(surrogate) else None
         options: dict[str, Any] = {"keep_mode": attack.keep_mode, "batch_size": attack.batch_size}
         # A saved defense is the only file that brings its base along.
@@ -95,6 +98,7 @@ def verdict_step(
 
     keyed = {"data": {"name": space.data.name}} | lineage | {"attack": attack.model_dump(exclude={"surrogate"})}
     inputs = {"model": subject, "images": Given(unattacked.digest), "surrogate": surrogate, "undefended": base}
-    label = f"{lineage['model']['name']} {lineage['defense']['name'].replace('none', 'undefended')} verdict"
+    name = lineage["defense"]["name"].replace("none", "checkpoint" if "checkpoint" in lineage else "undefended")
+    label = f"{lineage['model']['name']} {name} verdict"
     present = {name: source for name, source in inputs.items() if source}
     return Step("verdict", label, space.settings.out, keyed, present, make, seconds)

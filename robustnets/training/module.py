@@ -28,10 +28,6 @@ class Classifier(lightning.LightningModule):
         self.optimiser = Optimiser(self.network, self.recipe)
         return self.optimiser
 
-    def on_train_start(self) -> None:
-        for row in self.history:  # a resumed run's log is whole
-            self._log(row)
-
     def on_train_epoch_start(self) -> None:
         self.batches.start_epoch(self.current_epoch)
         torch.manual_seed(derive_seed(self.seed, "layers", self.current_epoch))  # dropout, and the adversary
@@ -76,3 +72,5 @@ class Classifier(lightning.LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.history = checkpoint["history"]
+        for row in self.history:  # a resumed run's log is whole
+            self._log(row)
