@@ -3,6 +3,7 @@
 import logging
 import tempfile
 import warnings
+from dataclasses import replace
 
 import common
 import lightning
@@ -95,14 +96,18 @@ def bare(name, width, data, epochs, device):
     return accuracy(network.eval(), data.test, device, layout)
 
 
-def fewest_epochs(train, guess, goal, report):
-    """The seconds of the shortest run that reaches `goal`, searching up or down from `guess`."""
+def fewest_epochs(train, guess, allowed, goal, report):
+    """The seconds of the shortest run that reaches `goal`, searching from `guess`; and whether any did.
+
+    If none of the `allowed` numbers of epochs does, the seconds are the longest run's, and a lower bound.
+    """
     runs, epochs = {}, guess
-    while epochs > 0 and epochs not in runs:
+    while epochs in allowed and epochs not in runs:
         runs[epochs] = common.timed(train, epochs)
         report(epochs, *runs[epochs])
         epochs += -1 if runs[epochs][0] >= goal else 1
-    return runs[min(epochs for epochs, (reached, _) in runs.items() if reached >= goal)][1]
+    enough = [epochs for epochs, (reached, _) in runs.items() if reached >= goal]
+    return runs[min(enough, default=max(runs))][1], bool(enough)
 
 
 def main():
@@ -113,6 +118,7 @@ def main():
     parser.add_argument(
         "--guess", type=int, nargs=2, default=[3, 5], help="epochs to search from: ours, the baseline's"
     )
+    parser.add_argument("--most", type=int, default=100, help="epochs at which to give the baseline up, for a bound")
     parser.add_argument("--overhead", action="store_true", help="instead, time our training against a bare loop")
     options = parser.parse_args()
     device, data = common.start(options), rn.load_dataset("cifar10")
@@ -122,7 +128,7 @@ def main():
     common.heading("model", "training", "epochs", "test accuracy", "seconds", "images a second")
     for name in options.models:
         width = options.width or (1 if name == "cnn" or device.type == "cuda" else 0.25)
-        ours(name, width, data.with_train_images(1024), 3, device)  # imports and warms up, for all three
+        bare(name, width, replace(data, train=data.train[:512], test=data.test[:128]), 1, device)  # warms up
         seconds = {}
         for train, guess in zip((ours, bare if options.overhead else baseline), options.guess, strict=True):
 
@@ -136,10 +142,13 @@ def main():
                 reached, seconds[train] = common.timed(run, options.guess[0])
                 report(options.guess[0], reached, seconds[train])
             else:
-                seconds[train] = fewest_epochs(run, guess, options.accuracy, report)
+                allowed = range(guess, 1000) if train is ours else range(1, options.most + 1)
+                seconds[train], exact = fewest_epochs(run, guess, allowed, options.accuracy, report)
         mine, theirs = seconds.values()
         ratio = (
-            f"overhead {mine / theirs - 1:.1%}" if options.overhead else f"{theirs / mine:.1f}x the replicates an hour"
+            f"overhead {mine / theirs - 1:.1%}"
+            if options.overhead
+            else f"{'over ' * (not exact)}{theirs / mine:.1f}x the replicates an hour"
         )
         common.row(name, f"**{ratio}**", "", "", "", "")
 

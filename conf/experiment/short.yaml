@@ -13,7 +13,6 @@ recipe:
   lr: 0.05
   muon_lr: 0.02
   warmup: 0.05
-  weight_decay: 0.0005
 replicates:
   count: 2
 defense:

@@ -3,8 +3,7 @@ defaults: [sgd, _self_]
 name: fast
 epochs: 3
 batch_size: 256
-lr: 0.3
+lr: 0.2
 muon_lr: 0.08
-warmup: 0.2
-weight_decay: 0.001
+warmup: 0.25
 shift: 0
