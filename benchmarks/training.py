@@ -145,11 +145,10 @@ def main():
                 allowed = range(guess, 1000) if train is ours else range(1, options.most + 1)
                 seconds[train], exact = fewest_epochs(run, guess, allowed, options.accuracy, report)
         mine, theirs = seconds.values()
-        ratio = (
-            f"overhead {mine / theirs - 1:.1%}"
-            if options.overhead
-            else f"{'over ' * (not exact)}{theirs / mine:.1f}x the replicates an hour"
-        )
+        if options.overhead:
+            ratio = f"overhead {mine / theirs - 1:.1%}"
+        else:
+            ratio = f"{'over ' * (not exact)}{theirs / mine:.1f}x the replicates an hour"
         common.row(name, f"**{ratio}**", "", "", "", "")
 
 
