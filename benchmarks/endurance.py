@@ -34,6 +34,7 @@ def kills(options):
         f"recipe.epochs={options.epochs}",
         "device=cpu",
     ]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
     chance, statuses = random.Random(0), Counter()
     with tempfile.TemporaryDirectory() as whole, tempfile.TemporaryDirectory() as broken:
         subprocess.run([*command, f"out={whole}"], check=True, stdout=subprocess.DEVNULL)

@@ -125,6 +125,7 @@ def main():
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
 
+    ours("cnn", 0.25, rn.load_dataset("digits"), 10, device)  # pays for what a process imports only once
     common.heading("model", "training", "epochs", "test accuracy", "seconds", "images a second")
     for name in options.models:
         width = options.width or (1 if name == "cnn" or device.type == "cuda" else 0.25)
