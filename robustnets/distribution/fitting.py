@@ -30,9 +30,13 @@ def fit_laws(
             they line up with the first replicate and centre on the replicates' mean.
     """
     require_choice("scope", scope, ("layer", "weight", "filter"))
-    require_choice("family", family, ("auto", *FAMILIES) if scope == "layer" else ("auto", "normal"))
+    require_choice("family", family, families_for(scope))
     listed = as_list(replicates)
     return _layer_laws(listed, family) if scope == "layer" else _centred_laws(listed, scope, reference)
+
+
+def families_for(scope: str) -> tuple[str, ...]:
+    return ("auto", *FAMILIES) if scope == "layer" else ("auto", "normal")
 
 
 def _layer_laws(replicates: list[Weights], family: str) -> Laws:

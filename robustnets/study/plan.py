@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from robustnets.defense.ensemble import RandomEnsemble
-from robustnets.distribution.laws import FAMILIES
+from robustnets.distribution.fitting import families_for
 from robustnets.errors import InputError, require_choice
 from robustnets.storage.checkpoints import read_checkpoint
 from robustnets.storage.records import content_hash
@@ -29,11 +29,7 @@ class Plan:
     def steps(self, verb: str) -> list[Step]:
         """In the order to run them. Everything that can be found wrong without running them is refused here."""
         settings = self.settings
-        require_choice(
-            "law.family",
-            settings.law.family,
-            ("auto", *FAMILIES) if settings.law.scope == "layer" else ("auto", "normal"),
-        )
+        require_choice("law.family", settings.law.family, families_for(settings.law.scope))
         if settings.replicates.index is not None and verb != "train":
             raise InputError(f"replicates.index is for train; {verb} needs all the replicates")
         if settings.checkpoint and verb in ("train", "study"):

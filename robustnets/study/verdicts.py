@@ -54,7 +54,10 @@ def verdict_step(
             **attack.request,
             **options,
         )
-        clean = score(model, unattacked.images, unattacked.labels, attack.seed, draws=2, **options)
+        if verdict.undefended:  # its base was scored on the attacked images alone, and the two are paired
+            clean = verdict.clean
+        else:
+            clean = score(model, unattacked.images, unattacked.labels, attack.seed, draws=2, **options)
         result = {
             "verdict": verdict.to_stored(),
             "clean": asdict(clean),
@@ -67,7 +70,6 @@ def verdict_step(
                 "verdict": verdict.undefended.to_stored(),
                 "clean": asdict(verdict.undefended.clean),
             }
-            result["clean"] = asdict(verdict.clean)
         if attack.save and verdict.adversarial is not None:
             tensors = {
                 "adversarial": verdict.adversarial.cpu(),
