@@ -4,7 +4,7 @@ import ctypes
 import math
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.metadata import version
 from itertools import chain
 from typing import Any
@@ -43,6 +43,13 @@ def pick_precision(name: str, device: torch.device) -> str:
     if has_fast_bf16(device):
         return "bf16"
     return "fp16" if device.type == "cuda" else "fp32"
+
+
+def mixed(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    """Autocast for a result of `pick_precision`. Its cache is off, as a CUDA graph needs."""
+    if precision == "fp32":
+        return nullcontext()
+    return torch.autocast(device.type, torch.bfloat16 if precision == "bf16" else torch.float16, cache_enabled=False)
 
 
 @contextmanager

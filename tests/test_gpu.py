@@ -1,18 +1,49 @@
 import pytest
 import torch
-from toys import NoisyLinear
+from toys import NoisyLinear, OwnNet
 
 import robustnets as rn
 from robustnets.attacks.table import ATTACKS
 from robustnets.distribution.laws import FAMILIES
+from robustnets.storage.records import read_header
+from robustnets.training import module
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("recipe", ["sgd", "fast", "fast_fgsm"])
+@pytest.mark.parametrize("recipe", ["sgd", "fast", "fast_fgsm", "pgd"])
 def test_a_replicate_trains_on_the_gpu_and_loads_on_the_cpu(digits, sample, tmp_path, recipe):
     (file,) = rn.train("cnn", digits, replicates="seed", count=1, recipe=recipe, epochs=5, device="cuda", out=tmp_path)
     assert (rn.load_model(file)(sample[0]).argmax(1) == sample[1]).float().mean() > 0.85
+
+
+@pytest.mark.parametrize("recipe", ["sgd", "fast"])
+def test_a_replayed_step_learns_what_a_plain_one_does(digits, tmp_path, monkeypatch, recipe):
+    def losses(out):
+        options = {"recipe": recipe, "epochs": 2, "lr": 0.003, "muon_lr": 0.003 * (recipe == "fast"), "batch_size": 64}
+        (file,) = rn.train("cnn", digits, replicates="bayesian", count=1, precision="fp32", out=out, **options)
+        return [row["train_loss"] for row in read_header(file).result["history"]]
+
+    replayed = losses(tmp_path / "replayed")
+    monkeypatch.setattr(module, "Replayed", lambda work, device: work)
+    assert replayed == pytest.approx(losses(tmp_path / "plain"), rel=0.02)
+
+
+def test_a_users_network_trains_in_fp16(digits, sample, tmp_path):
+    (file,) = rn.train(OwnNet, digits, replicates="seed", count=1, epochs=10, precision="fp16", out=tmp_path)
+    assert (rn.load_model(file, OwnNet())(sample[0]).argmax(1) == sample[1]).float().mean() > 0.5
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "defense=tuned defense.images=20 law.family=mixture",
+        "defense=hardened defense.epochs=3 law=filter defense.biases=true defense.layers=2 defense.rescale=true",
+    ],
+)
+def test_a_defense_is_trained_with_its_draws(cli, tmp_path, overrides):
+    cli(f"evaluate QUICK device=cuda {overrides}")
+    assert rn.load_results(tmp_path / "runs/demo").query("kind == 'verdict'")["clean"].min() > 0.7
 
 
 @pytest.mark.parametrize("family", FAMILIES)

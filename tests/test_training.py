@@ -88,10 +88,7 @@ def test_each_design_resamples_as_it_says():
 def test_an_epoch_shows_the_resample_and_nothing_else(design):
     split = Split(torch.arange(200, dtype=torch.uint8).view(-1, 1, 1, 1).expand(-1, 3, 32, 32), torch.arange(200))
     batches = batches_of(split, design, batch_size=20)
-    batches.start_epoch(0)
-    images, labels = (
-        torch.cat(part) for part in zip(*(batches[step][:2] for step in range(batches.steps)), strict=True)
-    )
+    images, labels = map(torch.cat, zip(*(batches[picks][:2] for picks in batches.plan(0)), strict=True))
     assert len(labels) == 200 and torch.equal((images[:, 0, 0, 0] * 255).round().long(), labels)
     assert torch.equal(labels.unique(), design.resample(200).rows.unique())
 
@@ -102,8 +99,7 @@ def test_augmentation_is_every_shift_and_flip():
     batches = batches_of(
         Split(image.expand(500, -1, -1, -1), torch.zeros(500).long()), Design("seed", 0, 0), batch_size=500, shift=1
     )
-    batches.start_epoch(0)
-    assert {tuple(place) for place in batches[0][0][:, 0].nonzero()[:, 1:].tolist()} == {
+    assert {tuple(place) for place in batches[batches.plan(0)[0]][0][:, 0].nonzero()[:, 1:].tolist()} == {
         (y, x) for y in (9, 10, 11) for x in (4, 5, 6, 25, 26, 27)
     }
 
@@ -115,12 +111,11 @@ def test_our_sgd_is_torchs():
         for decays in (True, False)
     ]
     optimisers = {ours: Optimiser(ours, recipe_of()), theirs: torch.optim.SGD(groups, 0.05, 0.9, nesterov=True)}
-    optimisers[ours].set_rate(0.5)
     for images in torch.rand(3, 8, 3, 32, 32):
         for network, optimiser in optimisers.items():
             optimiser.zero_grad()
             network(images).square().mean().backward()
-            optimiser.step()
+            optimiser.step(*[torch.tensor(0.5)] * (network is ours))
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-4, rtol=1e-3)
 
 
@@ -131,8 +126,7 @@ def test_a_muon_step_is_nearly_the_gradients_orthogonal_factor(filters):
     layer.weight.grad = torch.randn_like(layer.weight)
     left, _, right = torch.linalg.svd(layer.weight.grad.flatten(1), full_matrices=False)
     optimiser = Optimiser(layer, recipe_of("fast", muon_lr=1))
-    optimiser.set_rate(1)
-    optimiser.step()
+    optimiser.step(torch.tensor(1.0))
     assert torch.linalg.matrix_norm(layer.weight.flatten(1) + left @ right, 2) < 0.36
 
 
@@ -141,13 +135,11 @@ def test_a_muon_step_is_nearly_the_gradients_orthogonal_factor(filters):
 def test_a_step_stays_on_its_device_and_never_waits_for_it(digits, name, recipe):
     """A meta tensor has no values, so any `.item()` or branch on one would raise."""
     meta = torch.device("meta")
-    batches = batches_of(digits.train[:8], Design("bayesian", 0, 0), meta)
-    module = Classifier(Architecture(name, 0.125).build(), batches, recipe_of(recipe), 0, lambda *_: None).to(meta)
+    batches = batches_of(digits.train[:8], Design("bayesian", 0, 0), meta, cutout=4)
+    module = Classifier(Architecture(name, 0.125).build(), batches, recipe_of(recipe), 0, print, "fp32", False).to(meta)
     optimiser = module.configure_optimizers()
-    module.on_train_epoch_start()
-    (loss := module.training_step(0, 0)).backward()
-    optimiser.step()
-    assert {loss.device, *(state["velocity"].device for state in optimiser.state.values())} == {meta}
+    module.learn(batches.plan(0)[0], torch.ones((), device=meta), min(2, module.recipe.attack_steps))
+    assert {state["velocity"].device for state in optimiser.state.values()} == {meta}
 
 
 def test_precision_follows_the_hardware(monkeypatch):
@@ -161,15 +153,15 @@ def test_precision_follows_the_hardware(monkeypatch):
     "options", [{}, {"recipe": "fast_fgsm", "model": lambda: OwnNet(dropout=0.2)}, {"recipe": "fast"}]
 )
 def test_an_interrupted_replicate_goes_on_to_the_same_bits(digits, tmp_path, monkeypatch, sent, raised, options):
-    unbroken, step, epochs = train_one(digits, tmp_path / "whole", **options), Classifier.training_step, []
+    unbroken, step, epochs = train_one(digits, tmp_path / "whole", **options), Classifier.learn, []
 
-    def interrupted(self, number, index):
+    def interrupted(self, *picks, **options):
         epochs.append(self.current_epoch)
         if len(epochs) == 25:
             os.kill(os.getpid(), sent)
-        return step(self, number, index)
+        return step(self, *picks, **options)
 
-    monkeypatch.setattr(Classifier, "training_step", interrupted)
+    monkeypatch.setattr(Classifier, "learn", interrupted)
     previous = signal.signal(signal.SIGTERM, signal.SIG_DFL)
     with pytest.raises(raised) as stop:
         train_one(digits, tmp_path, **options)

@@ -4,3 +4,4 @@ name: fast_fgsm
 epochs: 10
 adversary: fgsm
 eps: 8/255
+guard: true

@@ -11,4 +11,7 @@ shift: 2
 flip: true
 adversary: none
 eps: 0
+pgd_steps: 5
+guard: false
+cutout: 0
 muon_lr: 0

@@ -22,6 +22,7 @@ from robustnets.study.settings import CustomModel, Settings
 from robustnets.study.steps import Step, run_steps
 from robustnets.study.workspace import Workspace
 
+_NOUNS = {"laws": "set{} of laws", "retrained": "retrained network{}"}
 _load_dataset = lru_cache(maxsize=1)(load_dataset)  # the jobs of a sweep share it
 
 
@@ -84,10 +85,7 @@ def preview(verb: str, jobs: list[Settings]) -> None:
 def _print_plan(steps: list[Step]) -> None:
     for heading, done in (("Reuse", True), ("Compute", False)):
         kinds = Counter(step.kind for step in steps if step.done == done and (not done or step.record))
-        counts = [
-            f"{count} {'set' + 's' * (count > 1) + ' of laws' if kind == 'laws' else kind + 's' * (count > 1)}"
-            for kind, count in kinds.items()
-        ]
+        counts = [f"{count} {_NOUNS.get(kind, kind + '{}').format('s' * (count > 1))}" for kind, count in kinds.items()]
         terminal.say(f"{heading}: {', '.join(counts) or 'nothing'}")
 
 

@@ -1,106 +1,127 @@
-"""Running a network with drawn weights, without writing to it."""
+"""Drawing members: which weights each replaces and with what, and how it sees the image."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from robustnets.defense.convolution import per_image_convolution
+from robustnets.defense.drawn import Drawn
+from robustnets.defense.sites import Site, find_sites
+from robustnets.defense.variant import Variant
 from robustnets.distribution.laws import Law
 from robustnets.errors import InputError
 from robustnets.storage.checkpoints import plain_name
 
-_CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
+Draws = dict[tuple[str, str], Tensor]
+"""Random tensors with a row for each draw, by what they are and by the parameter that they belong to."""
+
+_IMAGE = ""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Drawing:
-    """Which weights of a network are redrawn, and from what."""
+    """The draws of one variant, for one network. It never writes to that network."""
 
     laws: Mapping[str, Law]
-    layers: int
-    fraction: float
+    variant: Variant
+    _sites: list[Site] | None = field(default=None, init=False)
 
-    def weights(self, name: str, weight: Tensor, count: int, generator: torch.Generator) -> Tensor:
-        """`count` copies of `weight`, each with its own choice of weights replaced."""
-        if name not in self.laws:
-            raise InputError(f"there is no law for {name}; fit the laws to replicates of this architecture")
-        law = self.laws[name]
-        units = weight.numel() // law.unit
-        chosen = _choose(units, max(1, round(self.fraction * units)) if self.fraction else 0, count, generator)
-        values = law.draw(chosen, generator).to(weight)
-        copies = weight.reshape(1, units, law.unit).repeat(count, 1, 1)
-        copies.scatter_(1, chosen.to(weight.device).unsqueeze(2).expand_as(values), values)
-        return copies.view(count, *weight.shape)
+    def sites(self, network: nn.Module, images: Tensor) -> list[Site]:
+        if self._sites is None:
+            self._sites = find_sites(network, images, self.variant)
+        return self._sites
 
+    def size(self, network: nn.Module, images: Tensor) -> int:
+        """About how many numbers one draw holds."""
+        weights = sum(network.get_parameter(site.weight).numel() for site in self.sites(network, images))
+        share = 3 * self.variant.fraction + bool(self.variant.weight_noise)
+        return 1 + int(weights * share) + images[0].numel() * bool(self.variant.input_noise)
 
-class Drawn(TorchFunctionMode):
-    """Inside this block, the first convolutions that `network` runs get drawn weights.
-
-    It sees the calls themselves, so the order is the forward pass's, and it holds for one thread only.
-    """
-
-    def __init__(
-        self, network: nn.Module, drawing: Drawing, generator: torch.Generator, per_image: bool = True
-    ) -> None:
-        super().__init__()
-        self._network, self._drawing, self._generator, self._per_image = (network, drawing, generator, per_image)
-        self.drawn: dict[str, Tensor] = {}
-        self._names: dict[int, str] = {}
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _CONVOLUTIONS:
-            return self._convolve(func, *args, **kwargs or {})
-        return func(*args, **kwargs or {})
-
-    def _convolve(
-        self,
-        func: Callable[..., Tensor],
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Tensor:
-        if id(weight) not in self._names:
-            if len(self.drawn) == self._drawing.layers:
-                return func(input, weight, bias, *args, **kwargs)
-            if (name := self._name_of(weight)) is None:
-                return func(input, weight, bias, *args, **kwargs)
-            self._names[id(weight)] = name
-            self.drawn[name] = self._drawing.weights(
-                name, weight, len(input) if self._per_image else 1, self._generator
+    def sample(self, network: nn.Module, images: Tensor, count: int, generator: torch.Generator) -> Draws:
+        """`count` independent draws for images like these, on their device."""
+        variant = self.variant
+        source: dict[str, Any] = {"generator": generator, "device": generator.device}
+        draws: Draws = {}
+        for site in self.sites(network, images):
+            for name in self._redrawn(site):
+                law = self._law(name)
+                units = math.prod(law.shape) // law.unit
+                draws["units", name] = choose(units, max(1, round(variant.fraction * units)), count, generator)
+                draws["values", name] = law.draw(draws["units", name], generator)
+            if variant.weight_noise:
+                draws["noise", site.weight] = torch.randn(count, *network.get_parameter(site.weight).shape, **source)
+        if variant.input_noise:
+            draws["noise", _IMAGE] = torch.randn(count, *images.shape[1:], **source)
+        if variant.shift or variant.mirror:
+            draws["shift", _IMAGE] = torch.randint(
+                -variant.shift, variant.shift + 1, (count, images.ndim - 2), **source
             )
-        weights = self.drawn[self._names[id(weight)]]
-        if len(weights) == 1:
-            return func(input, weights[0], bias, *args, **kwargs)
-        outputs = per_image_convolution(func, input, weights, *args, **kwargs)
-        return outputs if bias is None else outputs + bias.to(outputs.dtype).view(-1, *[1] * (outputs.ndim - 2))
+            draws["mirror", _IMAGE] = torch.randint(1 + variant.mirror, (count, 1), **source).bool()
+        return {key: tensor.to(images.device) for key, tensor in draws.items()}
 
-    def _name_of(self, weight: Tensor) -> str | None:
-        """None for a fixed filter kept in a buffer, such as a blur."""
-        for name, parameter in self._network.named_parameters():
-            if parameter is weight:
-                return plain_name(name)
-        if any(buffer is weight for buffer in self._network.buffers()):
-            return None
-        raise InputError(
-            f"convolution {len(self.drawn) + 1} computes its weights (as weight_norm does), so they have no law; "
-            "remove that parametrisation, and fit the laws again"
-        )
+    def run(self, network: nn.Module, images: Tensor, draws: Draws) -> Tensor:
+        """The logits, with a draw for each image or one for all."""
+        if ("shift", _IMAGE) in draws:
+            images = moved(images, draws["shift", _IMAGE], draws["mirror", _IMAGE])
+        if ("noise", _IMAGE) in draws:
+            images = images.add(draws["noise", _IMAGE].to(images.dtype), alpha=self.variant.input_noise)
+        drawn = {}
+        for name in dict.fromkeys(name for _, name in draws if name != _IMAGE):
+            parameter = network.get_parameter(name)
+            drawn[id(parameter)] = self._copies(name, parameter, draws)
+        if not drawn:
+            return network(images)
+        with Drawn(drawn, self.variant.rescale):
+            return network(images)
 
-    def __exit__(self, error_type: Any, *rest: Any) -> None:
-        super().__exit__(error_type, *rest)
-        if error_type is None and len(self.drawn) < self._drawing.layers:
-            raise InputError(f"layers={self._drawing.layers}, but the forward pass runs {len(self.drawn)} convolutions")
+    def _copies(self, name: str, parameter: Tensor, draws: Draws) -> Tensor:
+        """`parameter` as each draw has it."""
+        copies = parameter[None]
+        if ("units", name) in draws:
+            values = draws["values", name].to(parameter.dtype)
+            copies = parameter.reshape(1, -1, values.shape[2]).repeat(len(values), 1, 1)
+            copies = copies.scatter_(1, draws["units", name][..., None].expand_as(values), values)
+            copies = copies.view(-1, *parameter.shape)
+        if ("noise", name) in draws:
+            spread = self.variant.weight_noise * parameter.std(correction=0)
+            copies = copies.addcmul(draws["noise", name].to(parameter.dtype), spread)
+        return copies
+
+    def _redrawn(self, site: Site) -> list[str]:
+        names = [site.weight, site.bias] if self.variant.biases and site.bias else [site.weight]
+        return names if self.variant.fraction else []
+
+    def _law(self, name: str) -> Law:
+        if (name := plain_name(name)) not in self.laws:
+            raise InputError(f"there is no law for {name}; fit the laws to replicates of this architecture")
+        return self.laws[name]
 
 
-def _choose(units: int, chosen: int, count: int, generator: torch.Generator) -> Tensor:
+def choose(units: int, chosen: int, count: int, generator: torch.Generator) -> Tensor:
     """(count, chosen) indices below `units`, distinct within each row."""
+    device = generator.device
     if chosen == units:
-        return torch.arange(units, device=generator.device).expand(count, -1)
-    keys = torch.rand(count, units, generator=generator, device=generator.device)
-    return keys.topk(chosen, sorted=False).indices
+        return torch.arange(units, device=device).expand(count, -1)
+    tries = 2 * chosen + 16
+    if count == 1 or 4 * tries > units:
+        return torch.rand(count, units, generator=generator, device=device).topk(chosen, sorted=False).indices
+    # The first distinct ones of a few tries, which costs far less than a key for every unit.
+    tried = torch.randint(units, (count, tries), generator=generator, device=device)
+    ordered, order = tried.sort(stable=True)
+    order[:, 1:] += tries * (ordered[:, 1:] == ordered[:, :-1])
+    return ordered.gather(1, order.topk(chosen, largest=False, sorted=False).indices)
+
+
+def moved(images: Tensor, shifts: Tensor, mirrored: Tensor) -> Tensor:
+    """Each image shifted by its (axes,) pixels, with its edge repeated, and perhaps reversed along the last axis."""
+    pixels = torch.zeros_like(shifts[:, :1])
+    for axis, side in enumerate(images.shape[2:]):
+        along = (torch.arange(side, device=images.device) + shifts[:, axis, None]).clamp_(0, side - 1)
+        if axis == images.ndim - 3:
+            along = torch.where(mirrored, side - 1 - along, along)
+        pixels = (pixels[:, :, None] * side + along[:, None]).flatten(1)
+    flat = images.flatten(2)
+    return torch.empty_like(images).copy_(flat.gather(2, pixels[:, None].expand_as(flat)).view_as(images))

@@ -4,20 +4,26 @@ import copy
 import math
 import random
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from robustnets.defense.draws import Drawing, Drawn
+from robustnets.defense.draws import Drawing, Draws
+from robustnets.defense.settling import looks, settled
+from robustnets.defense.variant import Variant
 from robustnets.distribution.laws import Law
 from robustnets.errors import InputError, require_choice, require_count
-from robustnets.hardware import rows_per_call
-from robustnets.quantities import parse_number
+from robustnets.hardware import layout_for, rows_per_call
 from robustnets.seeds import derive_seed
 from robustnets.storage.checkpoints import plain_name
+
+Ask = Callable[[range, Tensor], Tensor]
+"""From some members and the rows of some images to their logits, (members, rows, classes)."""
+
+_DRAWN_AT_ONCE = 2**16  # numbers, for each image that a call of the base may take
 
 
 class RandomEnsemble(nn.Module):
@@ -28,35 +34,35 @@ class RandomEnsemble(nn.Module):
     Args:
         model: any module with convolutions that returns logits.
         laws: from `fit_laws`, by the names of `model`'s parameters.
-        layers: how many convolutions are redrawn, in the order that the forward pass runs them.
+        layers: how many convolutions are redrawn, in the order that the forward pass runs them; or their positions.
         fraction: the share of each one's weights that a member redraws; at least one unless it is 0.
         members: how many members judge an image.
         seed: None draws from the operating system's entropy; a number gives a reproducible stream.
         combine: `mean` averages the members' probabilities; `vote` counts their labels.
+        variant: what else a draw changes: `biases`, `rescale`, `weight_noise`, `input_noise`, `shift`, `mirror`.
     """
 
     def __init__(
         self,
         model: nn.Module,
         laws: Mapping[str, Law],
-        layers: int = 1,
+        layers: int | Sequence[int] = 1,
         fraction: float = 0.05,
         members: int = 10,
         seed: int | None = None,
         combine: str = "mean",
+        **variant: Any,
     ) -> None:
         super().__init__()
-        require_count("layers", layers)
         require_count("members", members)
         require_choice("combine", combine, ("mean", "vote"))
-        fraction = parse_number(fraction, "fraction")
-        if not 0 <= fraction <= 1:
-            raise InputError(f"fraction={fraction:g} must be from 0 to 1; for {fraction:g}%, write {fraction / 100:g}")
-        self.drawing = Drawing(_kernel_laws(model, laws, layers), int(layers), fraction)
+        checked = Variant.parse({"layers": layers, "fraction": fraction} | variant)
+        self.drawing = Drawing(needed_laws(model, laws, checked), checked)
         self.members, self.combine = int(members), combine
         self.base = copy.deepcopy(model).eval().requires_grad_(False)
         self._stream = None if seed is None else random.Random(derive_seed(seed))
         self._fixed: list[int] = []
+        self._layouts: dict[torch.Size, torch.memory_format] = {}
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -68,26 +74,38 @@ class RandomEnsemble(nn.Module):
 
         Ties in a vote go to the higher mean probability, which also lends the vote its gradient.
         """
-        log_total, votes = torch.tensor(-math.inf), torch.tensor(0)
-        for logits in self._member_logits(images):
-            log_total = torch.logaddexp(log_total.to(logits.device), logits.float().log_softmax(2).logsumexp(0))
-            if self.combine == "vote":
-                votes = votes + functional.one_hot(logits.argmax(2), logits.shape[2]).sum(0)
-        log_mean = log_total - math.log(self.members)
-        if self.combine == "mean":
-            return log_mean
-        shares = (votes + (log_mean.detach().exp() + 1e-3) / 1000).log().log_softmax(1)
-        return shares + (log_mean - log_mean.detach())
+        if not len(images):
+            return self.member(images).float()
+        return torch.cat([self._combined(ask(range(self.members), rows)) for ask, rows in self._parts(images)])
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Tensor:
-        """(N,) labels."""
-        return torch.cat([self(part).argmax(1) for part in images.split(rows_per_call(images))])
+        """(N,) labels. An image gets no more members once its answer is settled."""
+        if not len(images):
+            return self(images).argmax(1)
+        answers = []
+        for ask, rows in self._parts(images):
+            labels, seen, logits = torch.empty_like(rows), 0, None
+            for until in looks(self.members):
+                more = ask(range(seen, until), rows)
+                logits, seen = more if logits is None else torch.cat([logits, more]), until
+                if seen == self.members:
+                    labels[rows] = self._combined(logits).argmax(1)
+                    break
+                labels[rows], sure = settled(logits, self.members)
+                if not len(unsure := (~sure).nonzero()[:, 0]):
+                    break
+                rows, logits = rows[unsure], logits[:, unsure]
+            answers.append(labels)
+        return torch.cat(answers)
 
     def member(self, images: Tensor) -> Tensor:
         """(N, classes): the logits of one member, drawn afresh for each image. Differentiable."""
-        seed = self._next_seed()
-        return self._run(images, self._fixed[seed % self.members] if self._fixed else seed)
+        if not len(images := self._prepared(images)):
+            return self.base(images)
+        if self._fixed:
+            return self._run_fixed(images, self._next_seed() % self.members)
+        return self.drawing.run(self.base, images, self._sample(images, len(images)))
 
     def freeze(self, seed: int) -> Self:
         """One fixed ensemble: the same members for every image and every call."""
@@ -104,53 +122,86 @@ class RandomEnsemble(nn.Module):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {
-            "layers": self.drawing.layers,
-            "fraction": self.drawing.fraction,
-            "members": self.members,
-            "combine": self.combine,
-        }
+        """The arguments that build it again, without those of a variant that are off."""
+        variant = self.drawing.variant.model_dump(mode="json", exclude_defaults=True)
+        return variant | {"members": self.members, "combine": self.combine}
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.settings.items())
 
-    def _next_seed(self) -> int:
-        # A generator for each pass: nothing is shared between threads, or inherited by a forked process.
-        return self._stream.getrandbits(63) if self._stream else secrets.randbits(63)
+    def _combined(self, logits: Tensor) -> Tensor:
+        log_mean = logits.log_softmax(2).logsumexp(0) - math.log(self.members)
+        if self.combine == "mean":
+            return log_mean
+        votes = functional.one_hot(logits.argmax(2), logits.shape[2]).sum(0)
+        shares = (votes + (log_mean.detach().exp() + 1e-3) / 1000).log().log_softmax(1)
+        return shares + (log_mean - log_mean.detach())
 
-    def _member_logits(self, images: Tensor) -> Iterator[Tensor]:
-        """All members' logits, a few (members, N, classes) at a time."""
-        if self._fixed or not len(images):
-            yield from (self._run(images, seed)[None] for seed in self._fixed or [0])
-            return
-        together = max(1, rows_per_call(images) // len(images))
-        for done in range(0, self.members, together):
-            count = min(together, self.members - done)
-            yield self._run(torch.cat([images] * count), self._next_seed()).unflatten(0, (count, -1))
+    def _parts(self, images: Tensor) -> Iterator[tuple[Ask, Tensor]]:
+        """The images, some at a time. All their members are drawn first, so a draw is the same whichever are run."""
+        images = self._prepared(images)
+        size = batch = rows_per_call(images)
+        if not self._fixed:
+            each = self.members * (self.drawing.size(self.base, images) + 100)
+            size = max(1, min(8 * batch, _DRAWN_AT_ONCE * batch // each))
+        for part in images.split(size):
+            yield self._asker(part, batch), torch.arange(len(part), device=part.device)
 
-    def _run(self, images: Tensor, seed: int) -> Tensor:
+    def _asker(self, images: Tensor, batch: int) -> Ask:
+        if self._fixed:
+            return lambda members, rows: torch.stack([self._run_fixed(images[rows], one) for one in members]).float()
+        draws = self._sample(images, self.members * len(images))
+
+        def run(picks: Tensor) -> Tensor:
+            # Convolutions are compiled for each batch size, so there must be few of those.
+            step = max(1, batch // 8) if len(picks) > batch // 8 else 2
+            padded = torch.cat([picks, picks[:1].expand(-len(picks) % step)]) if len(picks) % step else picks
+            own = {key: tensor[padded] for key, tensor in draws.items()}
+            return self.drawing.run(self.base, images[padded % len(images)], own)[: len(picks)]
+
+        def ask(members: range, rows: Tensor) -> Tensor:
+            firsts = torch.arange(members.start, members.stop, device=rows.device)[:, None] * len(images)
+            logits = torch.cat([run(picks) for picks in (firsts + rows).flatten().split(batch)])
+            return logits.float().view(len(members), len(rows), -1)
+
+        return ask
+
+    def _prepared(self, images: Tensor) -> Tensor:
         if not images.is_floating_point():
             raise InputError(f"the defense takes floats in [0, 1], not {images.dtype}; divide by 255")
-        if not len(images):
-            return self.base(images)
-        # A fixed member is drawn on the CPU, so that it is the same on every device.
-        generator = torch.Generator("cpu" if self._fixed else images.device).manual_seed(seed)
-        with Drawn(self.base, self.drawing, generator, per_image=not self._fixed):
-            return self.base(images)
+        if images.ndim != 4 or not len(images):
+            return images
+        if images.shape[1:] not in self._layouts:
+            self._layouts[images.shape[1:]] = layout_for(self.base, images[:1])
+        return images.contiguous(memory_format=self._layouts[images.shape[1:]])
+
+    def _sample(self, images: Tensor, count: int) -> Draws:
+        # A generator for each pass: nothing is shared between threads, or inherited by a forked process.
+        generator = torch.Generator(images.device).manual_seed(self._next_seed())
+        return self.drawing.sample(self.base, images, count, generator)
+
+    def _run_fixed(self, images: Tensor, member: int) -> Tensor:
+        generator = torch.Generator().manual_seed(self._fixed[member])  # on the CPU, to be the same on every device
+        return self.drawing.run(self.base, images, self.drawing.sample(self.base, images, 1, generator))
+
+    def _next_seed(self) -> int:
+        return self._stream.getrandbits(63) if self._stream else secrets.randbits(63)
 
 
-def _kernel_laws(model: nn.Module, laws: Mapping[str, Law], layers: int) -> dict[str, Law]:
-    """The laws that a convolution of `model` could need."""
-    kernels = {plain_name(name): tensor for name, tensor in model.named_parameters() if tensor.ndim > 2}
-    if layers > len(kernels):
-        raise InputError(f"layers={layers}, but the model has {len(kernels)} convolutions")
-    kept = {name: laws[name] for name in kernels if name in laws}
-    if len(kept) < layers:
+def needed_laws(model: nn.Module, laws: Mapping[str, Law], variant: Variant) -> dict[str, Law]:
+    """The laws that `variant` could need, checked against `model`."""
+    shapes = {plain_name(name): tuple(tensor.shape) for name, tensor in model.named_parameters()}
+    kernels = [name for name, shape in shapes.items() if len(shape) > 2]
+    if variant.deepest > len(kernels):
+        raise InputError(f"layers={variant.layers}, but the model has {len(kernels)} convolutions")
+    if not variant.fraction:
+        return {}
+    if sum(name in laws for name in kernels) < len(variant.positions):
         absent = next(name for name in kernels if name not in laws)
         raise InputError(f"there is no law for {absent}; fit the laws to replicates of this architecture")
+    biases = [name for name in shapes if variant.biases and name.endswith("bias")]
+    kept = {name: laws[name] for name in kernels + biases if name in laws}
     for name, law in kept.items():
-        if law.shape != kernels[name].shape:
-            raise InputError(
-                f"the law of {name} is for shape {law.shape}, and the model has {tuple(kernels[name].shape)}"
-            )
+        if law.shape != shapes[name]:
+            raise InputError(f"the law of {name} is for shape {law.shape}, and the model has {shapes[name]}")
     return kept

@@ -1,5 +1,6 @@
 """A replicate or a defense, to and from its file."""
 
+import copy
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from robustnets.defense.committee import Committee
 from robustnets.defense.ensemble import RandomEnsemble
 from robustnets.distribution.laws import Laws
 from robustnets.errors import InputError
@@ -24,7 +26,7 @@ def load_model(file: str | os.PathLike[str], model: nn.Module | None = None) -> 
     to load the weights into: nothing is ever imported by a name in a file.
     """
     record, tensors = read_checkpoint(file)
-    if record and record.kind not in ("replicate", "defense"):
+    if record and record.kind not in ("replicate", "retrained", "defense"):
         raise InputError(f"{file} holds {record.kind}, not a model")
     held = record.result if record else {}
     if model is None:
@@ -34,6 +36,8 @@ def load_model(file: str | os.PathLike[str], model: nn.Module | None = None) -> 
         model.to(memory_format=torch.channels_last)
     elif held.get("normalize") and not isinstance(model, Normalized):
         model = Normalized(model, **held["normalize"])
+    if "committee" in held:
+        model = Committee(copy.deepcopy(model) for _ in range(held["committee"]))
     load_weights(model, {name: tensor for name, tensor in tensors.items() if not name.startswith(LAW_PREFIX)}, file)
     if "defense" in held:
         return RandomEnsemble(model, Laws.from_stored(held["laws"], tensors), **held["defense"])
@@ -53,7 +57,9 @@ def write_model(path: Path, model: nn.Module, record: Record) -> None:
         held["defense"] = model.settings
         held["laws"], tensors = Laws(model.drawing.laws).to_stored()
         model = model.base
+    weights = {plain_name(name): tensor for name, tensor in model.state_dict().items()}
+    if isinstance(model, Committee):
+        held["committee"], model = len(model.networks), model.base
     held["architecture"] = architecture_of(model)
     held["normalize"] = model.statistics if isinstance(model, Normalized) else None
-    weights = {plain_name(name): tensor for name, tensor in model.state_dict().items()}
     write_record(path, replace(record, result=record.result | held), weights | tensors)

@@ -7,6 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -40,7 +41,14 @@ class Noise:
         return torch.randn(self.shape, generator=self.generator, device=self.device)
 
     def table(self, values: Sequence[float] | Floats) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=self.device)
+        return _table(tuple(values), self.device)
+
+
+@lru_cache(maxsize=4096)
+def _table(values: tuple[float, ...], device: torch.device | None) -> Tensor:
+    """Kept, as a copy to a GPU waits for it."""
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 @dataclass(frozen=True)

@@ -98,6 +98,7 @@ class CentredLaw:
     factor: Tensor | None = field(repr=False, default=None)
     """The Cholesky factor of the covariance, over `scale` squared, in each block of a filter's weights."""
     evidence: dict[str, Any] = field(default_factory=dict)
+    _placed: dict[torch.device, list[Any]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def family(self) -> str:
@@ -121,10 +122,13 @@ class CentredLaw:
     def draw(self, units: Tensor, generator: torch.Generator | None) -> Tensor:
         """New values (..., unit) for the weights, or the filters, with these flat indices."""
         noise = Noise((*units.shape, self.unit), generator).normal()
-        if self.factor is not None:
-            noise = (noise.view(-1, len(self.factor)) @ self.factor.to(noise.device).T).view_as(noise)
-        centre, scale = (self.centre.to(noise.device).view(-1, self.unit), self.scale.to(noise.device).view(-1, 1))
-        return centre[units] + scale[units] * noise
+        if noise.device not in self._placed:  # a copy to a GPU waits for it
+            parts = (self.centre, self.scale, self.factor)
+            self._placed[noise.device] = [None if part is None else part.to(noise.device) for part in parts]
+        centre, scale, factor = self._placed[noise.device]
+        if factor is not None:
+            noise = (noise.view(-1, len(factor)) @ factor.T).view_as(noise)
+        return centre.reshape(-1, self.unit)[units] + scale.view(-1, 1)[units] * noise
 
     def log_prob(self, values: Tensor) -> Tensor:
         """Each weight's log density, given those before it in its filter; they sum to the joint log density."""

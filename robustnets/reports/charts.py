@@ -4,7 +4,9 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Any, Literal
+from typing import Any, Literal, Self
+
+from robustnets.evaluation.estimates import Estimate
 
 # Okabe and Ito's palette, which survives colour blindness.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#6B6B6B", "#B8A900")
@@ -22,6 +24,19 @@ class Series:
     high: Sequence[float] | None = None
     notes: Sequence[str] | None = None
     """Shown when the pointer is on a point."""
+
+    @classmethod
+    def of_estimates(
+        cls, name: str, x: Sequence[Any], found: Sequence[Estimate], style: Any, colour: int, notes: Sequence[str] = ()
+    ) -> Self:
+        """In per cent, with intervals."""
+        y, low, high = ([round(100 * getattr(one, part), 2) for one in found] for part in ("value", "low", "high"))
+        return cls(name, x, y, style, colour, low, high, notes)
+
+    @property
+    def marker(self) -> tuple[str, str]:
+        """In Plotly and in Matplotlib. It changes when the colours start again."""
+        return (("circle", "o"), ("square", "s"), ("triangle-up", "^"))[self.colour // len(COLOURS) % 3]
 
     @property
     def hex(self) -> str:
@@ -82,6 +97,7 @@ class Chart:
                     axes.fill_between(series.x, series.y, step="mid", alpha=0.3, linewidth=0, **options)
                 else:
                     form = {"line": "-", "points": "o", "curve": "o-", "guide": "--"}[series.style]
+                    form = form.replace("o", series.marker[1])
                     axes.errorbar(
                         series.x,
                         series.y,
@@ -119,6 +135,7 @@ def _trace(series: Series) -> dict[str, Any]:
         mode = {"points": "markers", "curve": "lines+markers"}.get(series.style, "lines")
         trace |= {
             "mode": mode,
+            "marker": trace["marker"] | {"symbol": series.marker[0]},
             "line": {"color": series.hex, "width": 1.8, "dash": "dash" if series.style == "guide" else "solid"},
         }
     if errors := series.errors:

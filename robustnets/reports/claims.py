@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from robustnets.distribution.comparison import EQUIVALENT, MARGIN
 from robustnets.evaluation.estimates import Estimate, paired_difference
 from robustnets.quantities import format_eps
+from robustnets.reports.defenses import redraws_only, served
 from robustnets.reports.growth import MEASURES, trained, typical
 from robustnets.reports.results import Result
 from robustnets.reports.studies import Study
@@ -135,13 +136,13 @@ def _by_threat(
     cases: dict[tuple[str, float, str], list[Finding]] = {}
     evidence = []
     for study in studies:
-        for result in (result for result in study.verdicts if result.verdict.undefended):
+        for result in (result for result in study.verdicts if result.verdict.undefended and redraws_only(result)):
             verdict, parts = result.verdict, []
             for threat in (threat for threat in threats if threat in verdict.difference()):
                 finding, gain = judge(result, threat)
                 cases.setdefault((study.title, verdict.eps, threat), []).append(finding)
                 parts.append(f"{threat} {100 * gain.value:+.1f} ({_FINDINGS[finding]})")
-            defense = f"{result.settings['defense.name']} at {100 * result.settings['defense.fraction']:g}%"
+            defense = f"{result.settings['defense.name']} at {100 * served(result)['fraction']:g}%"
             assert result.clean_change
             case = f"{study.title}, {defense}, eps {format_eps(verdict.eps)}"
             evidence.append(f"{case}: clean {result.clean_change.in_points()}; {', '.join(parts)}.")
@@ -158,7 +159,7 @@ def _by_threat(
     )
     return Claim(
         text,
-        f"{rule} Figures are points gained on the base.",
+        f"{rule} Only defenses with no other randomness count. Figures are points gained on the base.",
         conclusion,
         evidence or ["It needs a verdict on a defense."],
     )

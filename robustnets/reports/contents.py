@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from robustnets.reports import figures, tables
 from robustnets.reports.claims import claims
+from robustnets.reports.defenses import defense_table, describe_base, describe_defense, frontier_charts, tuning_table
 from robustnets.reports.growth import MEASURES, growth_table, trained
 from robustnets.reports.page import Block
 from robustnets.reports.results import Result, of_kind
-from robustnets.reports.studies import Study, describe_defense, shown
+from robustnets.reports.studies import Study, shown
 
 _OPEN_VERDICTS = 4  # of a model; a longer sweep is read from its table
 
@@ -39,6 +40,7 @@ def report_blocks(studies: Sequence[Study]) -> Iterator[Block]:
         yield Block("Model size", 2, text, charts=charts, table=growth_table(studies), name="model size")
     for study in studies:
         yield Block(study.title, 2)
+        yield from _defense_blocks(study)
         for number, result in enumerate(study.headline_verdicts, 1):
             yield from _verdict_blocks(result, f"{study.title} verdict {number}", number <= _OPEN_VERDICTS)
         yield from _law_blocks(study)
@@ -60,9 +62,22 @@ def report_blocks(studies: Sequence[Study]) -> Iterator[Block]:
         yield Block("Settings, versions and hardware", table=_settings_table(study.results), folded="Show them")
 
 
+def _defense_blocks(study: Study) -> Iterator[Block]:
+    if charts := frontier_charts(study.verdicts):
+        text = "Up and to the right is better. The table gives each defense's gain on a base that was trained as long."
+        table = defense_table(study.verdicts)
+        yield Block(
+            "Clean against robust accuracy", text=text, charts=charts, table=table, name=f"{study.title} defenses"
+        )
+    for number, result in enumerate(of_kind(study.results, "defense"), 1):
+        if table := tuning_table(result):
+            folded = f"What the search “{result.settings.get('defense.search', 'all')}” found on the tuning images"
+            yield Block(table=table, folded=folded, name=f"{study.title} tuning {number}")
+
+
 def _verdict_blocks(result: Result, name: str, drawn: bool) -> Iterator[Block]:
     verdict, change = result.verdict, result.clean_change
-    text = f"{verdict.title}."
+    text = f"{verdict.title}.{describe_base(result)}"
     if change:
         text += (
             f" On {len(change.per_image):,} clean images, the defense changes accuracy by {change.in_points()} points."

@@ -93,7 +93,7 @@ def threat_chart(verdict: Verdict) -> Chart:
     if verdict.undefended:
         sides = {"base": verdict.base_estimates} | sides
     series = [
-        _estimates(name, list(found), list(found.values()), "bars", colour)
+        Series.of_estimates(name, list(found), list(found.values()), "bars", colour)
         for colour, (name, found) in enumerate(sides.items())
     ]
     return Chart("Accuracy by threat", "", _ACCURACY, series, (0, 100))
@@ -106,7 +106,7 @@ def curve_chart(verdict: Verdict) -> Chart:
         "Robust accuracy against eps",
         label,
         _ACCURACY,
-        [_estimates("", [scale * eps for eps in radii], found, "curve", 0)],
+        [Series.of_estimates("", [scale * eps for eps in radii], found, "curve", 0)],
         (0, 100),
     )
 
@@ -115,6 +115,8 @@ def sweep_chart(studies: Sequence[Study]) -> Chart | None:
     """Robust accuracy along the first numeric setting that varies, with a line for each value of the others."""
     points = [(study, result) for study in studies for result in study.headline_verdicts]
     keys = varying([own_settings(result) for _, result in points])
+    if {"defense.name", "defense.search"} & set(keys):  # different defenses are no line
+        return None
     numeric = [key for key in keys if all(type(result.settings.get(key)) in (int, float) for _, result in points)]
     if not numeric:
         return None
@@ -129,7 +131,7 @@ def sweep_chart(studies: Sequence[Study]) -> Chart | None:
     series = []
     for colour, (name, line) in enumerate(lines.items()):
         line.sort(key=lambda point: point[0])
-        series.append(_estimates(name, [x for x, _ in line], [found for _, found in line], "curve", colour))
+        series.append(Series.of_estimates(name, [x for x, _ in line], [found for _, found in line], "curve", colour))
     return Chart("The sweep", along, f"robust {_ACCURACY}", series)
 
 
@@ -154,11 +156,6 @@ def growth_chart(studies: Sequence[Study], measure: str) -> Chart:
         MEASURES[measure],
         series,
     )
-
-
-def _estimates(name: str, x: Sequence[Any], found: Sequence[Estimate], style: Any, colour: int) -> Series:
-    value, low, high = ([round(100 * getattr(one, part), 2) for one in found] for part in ("value", "low", "high"))
-    return Series(name, x, value, style, colour, low, high)
 
 
 def _middles(edges: Sequence[float]) -> list[float]:

@@ -60,7 +60,9 @@ def studies_of(results: Sequence[Result]) -> list[Study]:
     titles = []
     for lineage in lineages:
         alike = [other for other in lineages if _name(other) == _name(lineage)]
-        apart = [key for key in varying(alike) if lineage.get(key) is not None]
+        apart = [
+            key for key, value in lineage.items() if value is not None and any(one.get(key) != value for one in alike)
+        ]
         titles.append(", ".join([_name(lineage), *(f"{key}={shown(key, lineage[key])}" for key in apart)]))
     return [Study(title, group) for title, group in zip(titles, ordered, strict=True)]
 
@@ -82,17 +84,6 @@ def shown(key: str, value: object) -> str:
     if isinstance(value, float):
         return format_eps(value) if key.endswith(("eps", "curve")) else f"{value:g}"
     return "" if value is None else str(value)
-
-
-def describe_defense(result: Result) -> str:
-    settings = result.settings
-    if settings["defense.name"] == "none":
-        return "the checkpoint as it is" if "checkpoint" in settings else "undefended"
-    layers, combine = settings["defense.layers"], "voting " * (settings["defense.combine"] == "vote")
-    where = "the first convolution" if layers == 1 else f"the first {layers} convolutions"
-    source = f" from {settings['law.source']} {settings['law.scope']} laws" if "law.scope" in settings else ""
-    members, fraction = settings["defense.members"], settings["defense.fraction"]
-    return f"{members} {combine}members, {100 * fraction:g}% of {where} redrawn{source}"
 
 
 def _lineage(result: Result) -> dict[str, Any]:

@@ -224,7 +224,13 @@ def extras_table(verdict: Verdict) -> Table:
 def sweep_table(studies: Sequence[Study]) -> Table:
     """A row for each verdict, with the settings that differ among them."""
     verdicts = [(study, result) for study in studies for result in study.verdicts]
-    keys = dict.fromkeys(["defense.name", *varying([own_settings(result) for _, result in verdicts]), "attack.eps"])
+    settings = [own_settings(result) for _, result in verdicts]
+    # A defense's setting that is off is not stored, and so varies if only some have it.
+    defenses = [one for one in settings if one["defense.name"] != "none"]
+    some = [
+        key for one in defenses for key in one if key.startswith("defense.") and not all(key in d for d in defenses)
+    ]
+    keys = dict.fromkeys(["defense.name", *varying(settings), *some, "attack.eps"])
     rows = []
     for study, result in sorted(
         verdicts,

@@ -9,8 +9,9 @@ from rich.text import Text
 
 from robustnets.reports import tables
 from robustnets.reports.claims import claims
+from robustnets.reports.defenses import describe_base, describe_defense, tuning_table
 from robustnets.reports.results import Result, of_kind
-from robustnets.reports.studies import Study, describe_defense, studies_of
+from robustnets.reports.studies import Study, studies_of
 from robustnets.storage.records import Record
 
 _LONG = 40  # rows; longer tables are left to the report
@@ -68,6 +69,10 @@ def summarise(results: Sequence[Result], verb: str) -> None:
                 say(f"{study.title}: {row['replicate']} is left out ({row['status']}).", "yellow")
         if verb == "fit" or whole:
             _laws(study, in_full=verb == "fit")
+        for result in of_kind(study.results, "defense") if verb != "report" else []:
+            if table := tuning_table(result):
+                say("\nOn the tuning images:")
+                show(table)
         for result in study.headline_verdicts if verb != "report" else []:
             _verdict(study, result)
     if verb == "report":
@@ -106,7 +111,7 @@ def _verdict(study: Study, result: Result) -> None:
     verdict = result.verdict
     say(f"\n{study.title}: {describe_defense(result)}", "bold")
     cost = f"{verdict.queries:,} queries and {verdict.gradients:,} gradients in {duration(verdict.seconds)}"
-    say(f"{verdict.title}; {cost}\n")
+    say(f"{verdict.title}; {cost}.{describe_base(result)}\n")
     attacks = [
         row
         for row in tables.attack_table(verdict)

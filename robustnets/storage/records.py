@@ -16,10 +16,20 @@ from robustnets.errors import InputError, first_line
 from robustnets.storage.atomic import write_atomic
 
 FORMAT = 1
-REVISIONS = {"dataset": 1, "replicate": 1, "laws": 1, "comparison": 1, "variance": 1, "defense": 1, "verdict": 1}
+REVISIONS = {
+    "dataset": 1,
+    "replicate": 1,
+    "retrained": 1,
+    "laws": 1,
+    "comparison": 1,
+    "variance": 1,
+    "defense": 1,
+    "verdict": 2,
+}
 """Raise a kind's revision when the same settings would give another result. Nothing older is then reused."""
 FOLDERS = {
     "replicate": "replicates",
+    "retrained": "retrained",
     "laws": "laws",
     "comparison": "comparisons",
     "variance": "comparisons",

@@ -4,16 +4,20 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from robustnets.defense.committee import Committee
 from robustnets.defense.ensemble import RandomEnsemble
 from robustnets.distribution.fitting import families_for
 from robustnets.errors import InputError, require_choice
 from robustnets.storage.checkpoints import read_checkpoint
 from robustnets.storage.records import content_hash
-from robustnets.study.defenses import defense_step
+from robustnets.study.defenses import committee_step, defense_step
 from robustnets.study.laws import comparison_step, laws_step, variance_step
 from robustnets.study.replicates import replicate_step, training_settings
-from robustnets.study.settings import BUILT_IN
+from robustnets.study.retraining import retraining_step
+from robustnets.study.searches import SEARCHES
+from robustnets.study.settings import BUILT_IN, DefenseSettings
 from robustnets.study.steps import Given, Step, with_inputs
+from robustnets.study.tuning import tuning_step
 from robustnets.study.verdicts import verdict_step
 from robustnets.study.workspace import Workspace, given_checkpoint
 
@@ -25,6 +29,7 @@ class Plan:
         self.space, self.settings = space, space.settings
         self._replicates: dict[tuple[str, int], Step] = {}
         self._laws: dict[tuple[str, str], Step] = {}
+        self._retrainings: dict[str, Step] = {}
 
     def steps(self, verb: str) -> list[Step]:
         """In the order to run them. Everything that can be found wrong without running them is refused here."""
@@ -72,33 +77,65 @@ class Plan:
         return steps
 
     def _defend(self) -> list[Step]:
-        if self.settings.defense.name == "none":
+        defense, base = self.settings.defense, self._base
+        if defense.name == "none":
             raise InputError("defense=none leaves nothing to build")
-        base = self._base
+        if defense.name == "replicates":
+            others = [index for index in range(defense.members) if index != defense.base][: defense.members - 1]
+            networks = [self._retrained(self._replicate("seed", index), defense) for index in (defense.base, *others)]
+            return [committee_step(self.space, self._lineage, networks)]
         network = self.space.build(0) if isinstance(base, Step) else self.space.load(base.path)
-        if isinstance(network, RandomEnsemble):
+        if isinstance(network, RandomEnsemble | Committee):
             raise InputError(f"{base.path} is a defense already; give its base as the checkpoint")
         convolutions = sum(parameter.ndim > 2 for parameter in network.parameters())
-        if self.settings.defense.layers > convolutions:
-            raise InputError(
-                f"defense.layers={self.settings.defense.layers}: the model has {convolutions} convolutions"
-            )
-        return [defense_step(self.space, base, self._defense_laws())]
+        candidates = self._candidates(convolutions) if defense.name == "tuned" else [defense]
+        for candidate in candidates:
+            if candidate.deepest > convolutions:
+                raise InputError(f"defense.layers={defense.layers}: the model has {convolutions} convolutions")
+        laws = self._defense_laws() if any(candidate.fraction for candidate in candidates) else None
+        lineage = laws.settings if laws else self._lineage
+        if defense.name != "tuned":
+            return [defense_step(self.space, lineage, self._retrained(base, defense), laws)]
+        trained = {one: self._retrained(base, one) if one.epochs else self._control for one in candidates}
+        return [tuning_step(self.space, lineage, self._control, laws, trained)]
+
+    def _candidates(self, convolutions: int) -> list[DefenseSettings]:
+        """Those of the search that this network and this data allow."""
+        search = SEARCHES[self.settings.defense.search]
+        candidates = [self.space.allowed(self.settings.defense.but(**changes)) for changes in search]
+        return [one for one in candidates if one.layers == self.settings.defense.layers or one.deepest <= convolutions]
+
+    def _retrained(self, base: Step | Given, defense: DefenseSettings) -> Step | Given:
+        if not defense.epochs:
+            return base
+        step = retraining_step(
+            self.space, self._lineage, base, self._defense_laws() if defense.fraction else None, defense
+        )
+        return self._retrainings.setdefault(step.identity, step)
+
+    @property
+    def _control(self) -> Step | Given:
+        """The undefended network that a defense is measured against: trained as long and in the same way, without
+        draws. A user's own is left as it is, unless an adversary is asked for."""
+        defense = self.settings.defense
+        if isinstance(self._base, Given) and not defense.adversary:
+            return self._base
+        return self._retrained(self._base, defense.but(fraction=0, weight_noise=0, input_noise=0))
 
     def _evaluate(self) -> list[Step]:
-        base, surrogate = self._base, self._surrogate()
+        base, surrogate, defense = self._control, self._surrogate(), self.settings.defense
         own: dict[str, Any] = {"name": "none"}
         if isinstance(base, Given):
             model = self.space.load(base.path)
             self.space.check(model)
             own = {"name": "saved", **model.settings} if isinstance(model, RandomEnsemble) else own
         else:
-            own["base"] = self.settings.defense.base
+            own |= {"base": defense.base} | defense.training
         undefended = verdict_step(self.space, self._lineage | {"defense": own}, base, surrogate)
-        if self.settings.defense.name == "none":
+        if defense.name == "none":
             return [undefended]
-        (defense,) = self._defend()
-        return [undefended, verdict_step(self.space, defense.settings, defense, surrogate, undefended)]
+        (built,) = self._defend()
+        return [undefended, verdict_step(self.space, built.settings, built, surrogate, undefended)]
 
     def _replicate(self, kind: str, index: int) -> Step:
         if (kind, index) not in self._replicates:
@@ -149,7 +186,7 @@ class Plan:
             return None
         if settings.attack.surrogate or settings.checkpoint:
             return next(map(given_checkpoint, settings.attack.surrogate), None)
-        if settings.replicates.count == 1:
+        if settings.replicates.count == 1 or settings.defense.name == "replicates":
             return self._replicate("bootstrap", 0)
         return self._replicate("seed", 0 if settings.defense.base else 1)
 

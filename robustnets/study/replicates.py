@@ -7,12 +7,14 @@ from typing import Any
 from torch import nn
 
 from robustnets.defense.files import write_model
+from robustnets.errors import InputError
 from robustnets.progress import progress_bar
 from robustnets.storage.checkpoints import read_network
 from robustnets.study.steps import Finish, Given, Step
 from robustnets.study.workspace import Workspace
 from robustnets.training.designs import Design
 from robustnets.training.logs import replicate_logger
+from robustnets.training.recipes import Recipe
 
 
 def training_settings(space: Workspace) -> dict[str, Any]:
@@ -21,7 +23,7 @@ def training_settings(space: Workspace) -> dict[str, Any]:
     return {
         "data": {"name": space.data.name, "train_images": len(space.data.train), "mirror": space.data.mirror},
         "model": space.model_settings,
-        "recipe": settings.recipe.model_dump(),
+        "recipe": settings.recipe.model_dump(exclude_defaults=True),
         "precision": settings.precision,
         "seed": settings.seed,
     }
@@ -40,44 +42,61 @@ def replicate_step(space: Workspace, kind: str, index: int) -> Step:
     label = f"{space.model_name} {kind} {index}"
 
     def make(path: Path, finish: Finish) -> None:
-        from robustnets.training.fit import fit
-
         network = space.build(design.init_seed)
         initial = _moments(network)
-        checkpoint = path.with_suffix(".ckpt")
-        with (
-            replicate_logger(settings.logger, settings.out, path.stem, keyed) as logger,
-            progress_bar(label, show=space.show_progress) as advance,
-        ):
-            result = fit(
-                network,
-                data,
-                design,
-                settings.recipe,
-                device=space.device,
-                precision=settings.precision,
-                checkpoint=checkpoint,
-                logger=logger,
-                advance=advance,
-            )
+        result = run_training(space, network, design, settings.recipe, path, label, keyed)
         layers = {name: moments | {"initial_std": initial[name]["std"]} for name, moments in _moments(network).items()}
         size = sum(parameter.numel() for parameter in network.parameters())
         write_model(
             path, network, finish(result | {"init_seed": design.init_seed, "parameters": size, "layers": layers})
         )
-        checkpoint.unlink(missing_ok=True)
-
-    def seconds() -> float:
-        passes = settings.recipe.epochs * len(data.train) * settings.recipe.passes + len(data.test)
-        return passes * space.seconds_per_image
+        path.with_suffix(".ckpt").unlink(missing_ok=True)
 
     inputs = {"train": Given(data.train.digest), "test": Given(data.test.digest)}
-    return Step("replicate", label, settings.out, keyed, inputs, make, seconds)
+    return Step("replicate", label, settings.out, keyed, inputs, make, lambda: training_seconds(space, settings.recipe))
+
+
+def run_training(
+    space: Workspace, network: nn.Module, design: Design, recipe: Recipe, path: Path, label: str, keyed: dict[str, Any]
+) -> dict[str, Any]:
+    """Train `network` in place for the step that writes `path`, going on from the `.ckpt` beside it."""
+    from robustnets.training.fit import fit
+
+    settings = space.settings
+    with (
+        replicate_logger(settings.logger, settings.out, path.stem, keyed) as logger,
+        progress_bar(label, show=space.show_progress) as advance,
+    ):
+        return fit(
+            network,
+            space.data,
+            design,
+            recipe,
+            device=space.device,
+            precision=settings.precision,
+            replay=not space.factory,
+            checkpoint=path.with_suffix(".ckpt"),
+            logger=logger,
+            advance=advance,
+        )
+
+
+def training_seconds(space: Workspace, recipe: Recipe) -> float:
+    return (recipe.epochs * len(space.data.train) * recipe.passes + len(space.data.test)) * space.seconds_per_image
 
 
 def is_sound(source: Step | Given) -> bool:
-    """False for a replicate that diverged or stayed at chance."""
-    return isinstance(source, Given) or source.record.result["status"] == "ok"
+    """False for a network that diverged, collapsed or stayed at chance."""
+    return isinstance(source, Given) or source.record.result.get("status", "ok") == "ok"
+
+
+def require_sound(base: Step | Given) -> None:
+    if isinstance(base, Step) and not is_sound(base):
+        remedy = "choose another with defense.base, or change recipe.lr or recipe.epochs"
+        raise InputError(
+            f"the base, {base.label}, is unusable ({base.record.result['status']}); "
+            + (remedy if base.kind == "replicate" else "change defense.rate or defense.epochs")
+        )
 
 
 def _moments(network: nn.Module) -> dict[str, dict[str, float]]:

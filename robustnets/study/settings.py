@@ -6,9 +6,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
+from robustnets.defense.variant import Variant
 from robustnets.errors import InputError, require_choice
 from robustnets.evaluation.request import make_request
-from robustnets.quantities import Checked, Count, Number, Share, Whole
+from robustnets.quantities import Checked, Count, Number, Share, Whole, parse_eps
+from robustnets.study.searches import CHOSEN, SEARCHES
 from robustnets.training.logs import LoggerSettings
 from robustnets.training.recipes import Recipe
 
@@ -118,13 +120,66 @@ def _law_source(value: Any) -> str | list[Path]:
         raise ValueError(f"choose from {', '.join(KINDS)}, base, or name checkpoint files") from None
 
 
-class DefenseSettings(Checked):
-    name: Literal["plain", "none"]
+class DefenseSettings(Variant):
+    name: Literal["plain", "tuned", "hardened", "replicates", "none"]
     base: Whole
-    layers: Count
-    fraction: Share
     members: Annotated[Count, Field(le=10_000)]
     combine: Literal["mean", "vote"]
+    # A setting with a default enters a defense's key only when it differs from it.
+    epochs: Annotated[Whole, Field(le=100_000)] = 0
+    """Of further training, with the draws on."""
+    rate: Annotated[Number, Field(gt=0)] = 0.5
+    """Multiplies the recipe's rates in that training."""
+    adversary: Literal["none", "fgsm", "pgd"] | None = None
+    """In that training; by default the recipe's."""
+    eps: Annotated[Number, BeforeValidator(lambda eps: parse_eps(eps, "linf"))] = 2 / 255
+    """The radius of that adversary, and of the attack that tuning resists."""
+    search: str = "all"
+    budget: Number = 0.01
+    images: Count = 500
+    clean_images: Count = 5000
+
+    @property
+    def variant(self) -> Variant:
+        return Variant(**self.model_dump(include=set(Variant.model_fields)))
+
+    @property
+    def training(self) -> dict[str, Any]:
+        """The settings of further training that are in effect."""
+        against = {"adversary": self.adversary, "eps": self.eps} if self.adversary else {}
+        return {"epochs": self.epochs, "rate": self.rate} | against if self.epochs else {}
+
+    @property
+    def described(self) -> dict[str, Any]:
+        """What is served, and how its network was trained further."""
+        served = self.variant.model_dump(mode="json", exclude_defaults=True)
+        return served | {"members": self.members, "combine": self.combine} | self.training
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_validate(dict(self) | changes)
+
+    def recipe_from(self, recipe: Recipe) -> Recipe:
+        changes = {"epochs": self.epochs, "lr": self.rate * recipe.lr, "muon_lr": self.rate * recipe.muon_lr}
+        if self.adversary:
+            changes |= {"adversary": self.adversary, "eps": self.eps, "guard": True}  # type: ignore[dict-item]
+        return recipe.model_copy(update=changes)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        require_choice("defense.search", self.search, SEARCHES)
+        if not 0 <= self.budget < 1:
+            raise ValueError(f"defense.budget={self.budget:g} is a share of the images; for one point, write 0.01")
+        if self.name != "tuned":
+            for name in ("search", "budget", "images", "clean_images"):
+                if getattr(self, name) != type(self).model_fields[name].default:
+                    raise ValueError(f"defense.{name} is for defense=tuned")
+        if self.name == "hardened" and not self.epochs:
+            raise ValueError("defense=hardened needs defense.epochs above 0")
+        if self.name == "plain" and self.adversary and not self.epochs:
+            raise ValueError("defense.adversary needs defense.epochs above 0")
+        if self.name == "replicates" and (self.variant.changes or self.combine != "mean"):
+            raise ValueError("defense=replicates averages trained networks, and draws nothing")
+        return self
 
 
 class AttackSettings(Checked):
@@ -195,6 +250,10 @@ class Settings(Checked):
         if self.model and (self.normalize.mean or self.checkpoint == BUILT_IN):
             what = "normalize" if self.normalize.mean else "checkpoint=self"
             raise ValueError(f"{what} is for a network given by model._target_; ours normalise and load by themselves")
+        if self.defense.name == "tuned" and (own := [name for name in CHOSEN if getattr(self.defense, name)]):
+            raise ValueError(f"defense=tuned chooses defense.{own[0]} itself; to set it, use defense=plain")
+        if self.defense.name == "replicates" and self.checkpoint:
+            raise ValueError("defense=replicates trains its own networks, and takes no checkpoint")
         if self.law.source == "base" and self.law.scope != "layer":
             raise ValueError(f"law={self.law.scope} needs replicates: set law.source to paired, or to checkpoint files")
         return self

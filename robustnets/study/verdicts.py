@@ -13,8 +13,7 @@ from robustnets.evaluation.evaluate import evaluate, score
 from robustnets.evaluation.request import make_request
 from robustnets.storage.atomic import write_atomic
 from robustnets.storage.records import write_record
-from robustnets.study.defenses import require_sound
-from robustnets.study.replicates import is_sound
+from robustnets.study.replicates import is_sound, require_sound
 from robustnets.study.steps import Finish, Given, Step
 from robustnets.study.workspace import Workspace
 
@@ -58,13 +57,16 @@ def verdict_step(
             clean = verdict.clean
         else:
             clean = score(model, unattacked.images, unattacked.labels, attack.seed, draws=2, **options)
-        result = {
+        result: dict[str, Any] = {
             "verdict": verdict.to_stored(),
             "clean": asdict(clean),
             "images": {"split": "test", "first": 0, "count": len(attacked)},
         }
+        if isinstance(subject, Step) and (rows := subject.record.result.get("tuning")):
+            result["chosen"] = next(row["settings"] for row in rows if row["chosen"])
         if base:
             result["undefended"] = {key: base.record.result[key] for key in ("verdict", "clean")}
+            result["base_defense"] = base.settings["defense"]
         elif verdict.undefended:
             result["undefended"] = {
                 "verdict": verdict.undefended.to_stored(),

@@ -21,7 +21,7 @@ from robustnets.seeds import all_seeded
 from robustnets.storage.checkpoints import read_checkpoint
 from robustnets.storage.records import content_hash
 from robustnets.study.factory import Factory
-from robustnets.study.settings import Settings
+from robustnets.study.settings import DefenseSettings, Settings
 from robustnets.study.steps import Given
 
 
@@ -39,6 +39,14 @@ class Workspace:
     @cached_property
     def device(self) -> torch.device:
         return pick_device(self.settings.device)
+
+    @cached_property
+    def defense(self) -> DefenseSettings:
+        return self.allowed(self.settings.defense)
+
+    def allowed(self, defense: DefenseSettings) -> DefenseSettings:
+        """Without mirroring, for data whose class it would change."""
+        return defense if self.data.mirror else defense.but(mirror=False)
 
     @property
     def model_name(self) -> str:
@@ -118,7 +126,8 @@ class Workspace:
 
     @cached_property
     def seconds_per_image(self) -> float:
-        return self.pass_seconds(self.build(0))
+        given = self.settings.checkpoint
+        return self.pass_seconds(self.load(given[0]) if given and isinstance(given, list) else self.build(0))
 
 
 def given_checkpoint(path: Path) -> Given:

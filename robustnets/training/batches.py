@@ -27,12 +27,13 @@ class Batches:
     ) -> None:
         self._images, self._labels = split.images.to(device), split.labels.to(device)
         self._weights = None if resample.weights is None else resample.weights.to(device)
-        self._rows, self._layout = resample.rows, layout
-        self._shift, self._flip, self._seed = recipe.shift, recipe.flip and mirror, seed
+        self._rows, self._layout, self.device = resample.rows, layout, device
+        self._shift, self._flip, self._cutout, self._seed = recipe.shift, recipe.flip and mirror, recipe.cutout, seed
         self.size = min(recipe.batch_size, len(split))
         self.steps = len(split) // self.size
 
-    def start_epoch(self, epoch: int) -> None:
+    def plan(self, epoch: int) -> Tensor:
+        """(steps, 4, size): each batch's picks, which are its rows, their two shifts and their flips."""
         generator = generator_for(self._seed, epoch)
         # A subsample is gone through more than once, so that every design takes as many steps.
         passes = range(math.ceil(len(self._labels) / len(self._rows)))
@@ -41,11 +42,12 @@ class Batches:
         # Each example is mirrored in every other epoch, which shows more variety than independent flips.
         parity = torch.randint(2, (len(order),), generator=generator_for(self._seed, "flip"))
         flips = (parity[order] + epoch) % 2
-        self._plan = torch.stack([self._rows[order], *shifts, flips]).to(self._images.device)
+        picks = torch.stack([self._rows[order], *shifts, flips])[:, : self.steps * self.size]
+        return picks.unflatten(1, (self.steps, -1)).transpose(0, 1).contiguous().to(self.device)
 
-    def __getitem__(self, step: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    def __getitem__(self, picks: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """Float images in [0, 1], their labels, and any weights."""
-        rows, top, left, flips = self._plan[:, step * self.size : (step + 1) * self.size]
+        rows, top, left, flips = picks
         images = self._images.index_select(0, rows)
         if self._shift:
             height, width = images.shape[2:]
@@ -54,5 +56,14 @@ class Batches:
             images = windows[torch.arange(len(rows), device=rows.device), :, top, left]
         if self._flip:
             images = torch.where(flips.bool().view(-1, 1, 1, 1), images.flip(3), images)
+        if self._cutout:
+            down, across = (self._span(len(rows), side) for side in images.shape[2:])
+            images = images.masked_fill(down[:, None, :, None] & across[:, None, None, :], 128)
         images = images.to(torch.float32, memory_format=self._layout).div_(255)
         return images, self._labels[rows], None if self._weights is None else self._weights[rows]
+
+    def _span(self, count: int, side: int) -> Tensor:
+        """(count, side): which pixels a cutout covers along one axis. It may reach past the edge."""
+        first = torch.randint(side, (count, 1), device=self.device) - self._cutout // 2
+        along = torch.arange(side, device=self.device) - first
+        return (along >= 0) & (along < self._cutout)

@@ -1,10 +1,10 @@
 """Running one training, and measuring what came of it."""
 
-import gc
 import logging
 import math
 import signal
 import threading
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,13 +22,14 @@ from robustnets.data.dataset import Dataset, Split
 from robustnets.hardware import layout_for, pick_precision
 from robustnets.progress import Advance
 from robustnets.seeds import all_seeded
+from robustnets.training.adversary import has_collapsed
 from robustnets.training.batches import Batches
 from robustnets.training.designs import Design
 from robustnets.training.module import Classifier
 from robustnets.training.recipes import Recipe
 from robustnets.training.resuming import VerifiedCheckpoints
 
-_PRECISIONS: dict[str, Any] = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
+_GPU_SECONDS_BETWEEN_SAVES = 30  # a save takes about as long as a GPU's epoch
 
 
 def fit(
@@ -39,6 +40,7 @@ def fit(
     *,
     device: torch.device,
     precision: str,
+    replay: bool,
     checkpoint: Path,
     logger: Logger,
     advance: Advance,
@@ -48,14 +50,14 @@ def fit(
     network.to(device)
     layout = layout_for(network, data.train.images[:2].to(device) / 255)
     batches = Batches(data.train, resample, recipe, data.mirror, design.order_seed, device, layout)
-    module = Classifier(network, batches, recipe, design.order_seed, advance).train()
+    module = Classifier(network, batches, recipe, design.order_seed, advance, pick_precision(precision, device), replay)
+    module.train()
     if layout == torch.channels_last:
         module.to(memory_format=layout)
     with _contained(), all_seeded(design.order_seed, device), torch.inference_mode(False), torch.enable_grad():
         trainer = lightning.Trainer(
             accelerator=device.type,
             devices=[device.index or 0] if device.type == "cuda" else 1,
-            precision=_PRECISIONS[pick_precision(precision, device)],
             max_epochs=recipe.epochs,
             logger=logger,
             callbacks=[_EveryEpoch(checkpoint)],
@@ -65,21 +67,22 @@ def fit(
             enable_model_summary=False,
         )
         try:
-            trainer.fit(module, range(batches.steps), ckpt_path=checkpoint if checkpoint.exists() else None)
+            trainer.fit(module, range(1), ckpt_path=checkpoint if checkpoint.exists() else None)
         except SystemExit:  # Lightning exits with 0 on SIGTERM, and with 1 on Ctrl-C
             if trainer.received_sigterm:
                 raise SystemExit(128 + signal.SIGTERM) from None
             raise KeyboardInterrupt from None
     history = module.history
-    del trainer, module, batches
-    gc.collect()  # the trainer and the module hold each other, and the data on the device
+    # The trainer and the module hold each other, and a collection to part them takes longer than a small training.
+    for cyclic in (trainer.optimizers[0], module, batches):
+        vars(cyclic).clear()
 
     network.to(device).eval().zero_grad()
     scores = {"test_accuracy": accuracy(network, data.test, device, layout)}
     if len(resample.out_of_bag):
         scores["oob_accuracy"] = accuracy(network, data.train[resample.out_of_bag], device, layout)
     logger.log_metrics(scores, step=len(history))
-    status = _status(network, scores["test_accuracy"], data.test)
+    status = "collapsed" if has_collapsed(history[-1]) else _status(network, scores["test_accuracy"], data.test)
     return {**scores, "status": status, "train_images": len(data.train), "history": history}
 
 
@@ -103,11 +106,13 @@ def _status(network: nn.Module, test_accuracy: float, test: Split) -> str:
 class _EveryEpoch(ModelCheckpoint):
     def __init__(self, path: Path) -> None:
         super().__init__(path.parent, save_top_k=0)
-        self._path = path
+        self._path, self._saved = path, time.monotonic()
 
     def on_train_epoch_end(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
-        if not trainer.should_stop:
+        due = pl_module.device.type != "cuda" or time.monotonic() - self._saved > _GPU_SECONDS_BETWEEN_SAVES
+        if due and not trainer.should_stop:
             trainer.save_checkpoint(self._path, weights_only=False)
+            self._saved = time.monotonic()
 
 
 @contextmanager

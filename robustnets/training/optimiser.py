@@ -1,6 +1,5 @@
 """SGD, with Muon's orthogonalised steps for the kernels where a recipe asks for them."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ _MUON_MOMENTUM = 0.8
 
 
 class Optimiser(torch.optim.Optimizer):
-    """Nesterov momentum. Each group's rate is its `peak` times what `set_rate` was last given."""
+    """Nesterov momentum."""
 
     def __init__(self, network: nn.Module, recipe: Recipe) -> None:
         learned = [parameter for parameter in network.parameters() if parameter.requires_grad]
@@ -24,21 +23,16 @@ class Optimiser(torch.optim.Optimizer):
             {"params": [p for p in learned if p.ndim == 2]},
             {"params": [p for p in learned if p.ndim > 2], **(muon if recipe.muon_lr else {})},
         ]
-        super().__init__([group for group in groups if group["params"]], plain | {"lr": 0.0})
+        super().__init__([group for group in groups if group["params"]], plain)
 
-    def set_rate(self, share: float) -> None:
+    @torch.no_grad()
+    def step(self, rate: Tensor) -> None:  # type: ignore[override]
+        """`rate` multiplies each group's peak rate. It is a tensor so that a recorded step can follow the schedule."""
         for group in self.param_groups:
-            group["lr"] = share * group["peak"]
+            if weights := [parameter for parameter in group["params"] if parameter.grad is not None]:
+                self._update(weights, group, rate)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = closure() if closure else None
-        with torch.no_grad():
-            for group in self.param_groups:
-                if weights := [parameter for parameter in group["params"] if parameter.grad is not None]:
-                    self._update(weights, group)
-        return loss
-
-    def _update(self, weights: list[Tensor], group: dict[str, Any]) -> None:
+    def _update(self, weights: list[Tensor], group: dict[str, Any], rate: Tensor) -> None:
         steps: list[Any] = [weight.grad for weight in weights]
         for weight in weights:
             if not self.state[weight]:
@@ -51,7 +45,8 @@ class Optimiser(torch.optim.Optimizer):
         torch._foreach_add_(steps, velocities, alpha=group["momentum"])
         if group["muon"]:
             _orthogonalise(steps)
-        torch._foreach_add_(weights, steps, alpha=-group["lr"])
+        torch._foreach_mul_(steps, rate)
+        torch._foreach_add_(weights, steps, alpha=-group["peak"])
 
 
 def _orthogonalise(steps: list[Tensor]) -> None:

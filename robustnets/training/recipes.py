@@ -22,14 +22,24 @@ class Recipe(Checked):
     shift: Annotated[Whole, Field(le=16)]
     """The largest random translation, in pixels."""
     flip: bool
-    adversary: Literal["none", "fgsm"]
+    adversary: Literal["none", "fgsm", "pgd"]
     eps: Share
     """The adversary's L-infinity radius."""
+    # A setting with a default enters a replicate's key only when it differs from it.
+    pgd_steps: Annotated[Count, Field(ge=2, le=1000)] = 5
+    guard: bool = False
+    """Test FGSM training for a collapse after each epoch, and go on with PGD after one."""
+    cutout: Annotated[Whole, Field(le=1024)] = 0
+    """The side of a random square that is painted grey, in pixels."""
+
+    @property
+    def attack_steps(self) -> int:
+        return {"none": 0, "fgsm": 1, "pgd": self.pgd_steps}[self.adversary]
 
     @property
     def passes(self) -> int:
         """Forward and backward passes in a step."""
-        return 1 if self.adversary == "none" else 2
+        return 1 + self.attack_steps
 
     def schedule(self, done: float) -> float:
         """The rate's multiplier once the share `done` of the steps is taken."""

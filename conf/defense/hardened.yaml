@@ -1,0 +1,10 @@
+# Adversarial training with the draws on.
+defaults: [plain, _self_]
+name: hardened
+fraction: 0.005
+shift: 1
+mirror: true
+epochs: 20
+rate: 1
+adversary: fgsm
+eps: 8/255

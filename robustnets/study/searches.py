@@ -1,0 +1,39 @@
+"""What `defense=tuned` tries. Every search has six candidates and three trainings, so their efforts are equal."""
+
+from typing import Any
+
+Candidate = dict[str, Any]
+"""Settings of the defense. One with `epochs=0` is not trained again. The tuner scales each one's noise."""
+
+NOISES = ("fraction", "weight_noise", "input_noise")
+CHOSEN = (*NOISES, "shift", "mirror")
+"""The settings that a search decides."""
+
+_AS_IT_IS: Candidate = {"epochs": 0}
+_NEAR: Candidate = {"shift": 1, "mirror": True}
+_FAR: Candidate = {"shift": 2, "mirror": True}
+
+
+def _of_weights(name: str, usual: float) -> list[Candidate]:
+    deeper = [_AS_IT_IS | {name: usual / 2, "layers": layers} for layers in (1, 2, [2])]
+    return deeper + [{name: usual * scale} for scale in (0.5, 1, 2)]
+
+
+SEARCHES: dict[str, list[Candidate]] = {
+    "all": [
+        _AS_IT_IS | {"fraction": 0.01},
+        _AS_IT_IS | _NEAR | {"fraction": 0.02},
+        _AS_IT_IS | _FAR | {"fraction": 0.01, "input_noise": 3 / 255},
+        _FAR | {"fraction": 0.02},
+        _FAR | {"fraction": 0.005, "input_noise": 6 / 255},
+        _FAR | {"fraction": 0.005, "input_noise": 10 / 255},
+    ],
+    "draws": _of_weights("fraction", 0.01),
+    "weight_noise": _of_weights("weight_noise", 0.12),
+    "input_noise": [
+        *(_AS_IT_IS | {"input_noise": level / 255} for level in (2, 3.5, 6)),
+        *({"input_noise": level / 255} for level in (4, 6, 9)),
+    ],
+    "views": [_AS_IT_IS | {"shift": shift, "mirror": mirror} for shift in (1, 2, 3) for mirror in (False, True)],
+    "adversarial": [{"adversary": "fgsm", "eps": level / 255} for level in (0.25, 0.5, 1)],
+}
