@@ -13,7 +13,7 @@ from torch.nn import functional
 from torchvision import transforms
 
 import robustnets as rn
-from robustnets.hardware import pick_precision
+from robustnets.hardware import mixed, pick_precision
 from robustnets.models.architecture import Architecture
 from robustnets.presets import read_preset
 from robustnets.storage.records import read_header
@@ -22,6 +22,10 @@ from robustnets.training.designs import Design
 from robustnets.training.fit import accuracy
 from robustnets.training.optimiser import Optimiser
 from robustnets.training.recipes import Recipe
+from robustnets.training.replay import Replayed
+
+# The baseline's rates: the best of those in docs/performance.md, on the tuning images.
+RATES = {"cnn": 0.02, "vgg16": 0.02, "inception_v3": 0.05}
 
 
 class Pictures(torch.utils.data.Dataset):
@@ -41,15 +45,15 @@ class Pictures(torch.utils.data.Dataset):
 
 
 class Usual(lightning.LightningModule):
-    def __init__(self, network):
+    def __init__(self, network, rate):
         super().__init__()
-        self.network = network
+        self.network, self.rate = network, rate
 
     def training_step(self, batch, _):
         return functional.cross_entropy(self.network(batch[0]), batch[1])
 
     def configure_optimizers(self):
-        sgd = torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9, weight_decay=5e-4, nesterov=True)
+        sgd = torch.optim.SGD(self.parameters(), lr=self.rate, momentum=0.9, weight_decay=5e-4, nesterov=True)
         cosine = torch.optim.lr_scheduler.CosineAnnealingLR(sgd, self.trainer.estimated_stepping_batches)
         return [sgd], [{"scheduler": cosine, "interval": "step"}]
 
@@ -65,7 +69,7 @@ def baseline(name, width, data, epochs, device):
     )
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     lightning.seed_everything(0, verbose=False)
-    lightning.Trainer(accelerator=device.type, devices=1, max_epochs=epochs, **quiet).fit(Usual(network), loader)
+    lightning.Trainer(accelerator=device.type, devices=1, max_epochs=epochs, **quiet).fit(Usual(network, RATES[name]), loader)
     return accuracy(network.to(device).eval(), data.test, device, torch.contiguous_format)
 
 
@@ -83,16 +87,20 @@ def bare(name, width, data, epochs, device):
     network = build(name, width, data).to(device, memory_format=layout)
     batches = Batches(data.train, Design("seed", 0, 0).resample(len(data.train)), recipe, True, 0, device, layout)
     optimiser = Optimiser(network, recipe)
-    for epoch in range(epochs):
-        batches.start_epoch(epoch)
-        for step in range(batches.steps):
-            optimiser.set_rate(recipe.schedule((epoch + (step + 0.5) / batches.steps) / epochs))
-            images, labels, _ = batches[step]
-            with torch.autocast(device.type, torch.bfloat16, enabled=pick_precision("auto", device) == "bf16"):
-                loss = functional.cross_entropy(network(images), labels)
-            optimiser.zero_grad()
-            loss.backward()
-            optimiser.step()
+
+    def learn(picks, rate):
+        images, labels, _ = batches[picks]
+        with mixed(pick_precision("auto", device), device):
+            loss = functional.cross_entropy(network(images), labels)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step(rate)
+
+    learn = Replayed(learn, device) if device.type == "cuda" else learn
+    rates = [recipe.schedule((step + 0.5) / batches.steps / epochs) for step in range(epochs * batches.steps)]
+    for epoch, own in enumerate(torch.tensor(rates, device=device).view(epochs, -1)):
+        for picks, rate in zip(batches.plan(epoch), own, strict=True):
+            learn(picks, rate)
     return accuracy(network.eval(), data.test, device, layout)
 
 

@@ -80,6 +80,11 @@ def rows_per_call(images: Tensor) -> int:
     return max(8, min(4096, values // max(1, math.prod(images.shape[1:]))))
 
 
+def rows_worth_a_call(images: Tensor) -> int:
+    """How many images like these take about as long as the call itself does."""
+    return max(1, rows_per_call(images) // (2 if images.device.type == "cuda" else 16))
+
+
 def keep_freed_memory() -> None:
     """Let glibc reuse freed activations, which it would otherwise unmap and fault in again at each step."""
     if platform.libc_ver()[0] == "glibc":

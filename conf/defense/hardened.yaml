@@ -2,7 +2,7 @@
 defaults: [plain, _self_]
 name: hardened
 fraction: 0.005
-shift: 1
+shift: 2
 mirror: true
 epochs: 20
 rate: 1

@@ -128,4 +128,10 @@ def _cw(attack: Any, images: Tensor, labels: Tensor) -> list[Tensor]:
     return [torch.where(per_image(second_length < first_length, images), second, first)]
 
 
-_RUNNERS = {"apgd": _apgd, "apgdt": _apgdt, "square": _square, "fab": _fab, "cw": _cw}
+def _upgd(attack: Any, images: Tensor, labels: Tensor) -> list[Tensor]:
+    """Its margin loss indexes a tensor on the CPU with the labels."""
+    attack.margin_loss = lambda images, labels, _: type(attack).margin_loss(attack, images, labels.cpu(), None)
+    return [attack(images, labels)]
+
+
+_RUNNERS = {"upgd": _upgd, "apgd": _apgd, "apgdt": _apgdt, "square": _square, "fab": _fab, "cw": _cw}

@@ -37,16 +37,21 @@ def _by_patches(
     padded = functional.pad(inputs.contiguous(), [padding[1], padding[1], padding[0], padding[0]])
     kernel = weights.shape[3:]
     height, width = (padded.shape[2 + axis] - dilation[axis] * (kernel[axis] - 1) for axis in (0, 1))
-    shifted = [
-        padded[:, :, top : top + height : stride[0], left : left + width : stride[1]]
-        for top in range(0, kernel[0] * dilation[0], dilation[0])
-        for left in range(0, kernel[1] * dilation[1], dilation[1])
-    ]
-    patches = torch.stack(shifted, 2).flatten(1, 2).flatten(2)
+    grid = (-(-height // stride[0]), -(-width // stride[1]))
+    if padded.requires_grad:
+        shifted = [
+            padded[:, :, top : top + height : stride[0], left : left + width : stride[1]]
+            for top in range(0, kernel[0] * dilation[0], dilation[0])
+            for left in range(0, kernel[1] * dilation[1], dilation[1])
+        ]
+        windows = torch.stack(shifted, 2)
+    else:  # the same in one copy, whose gradient would be slow
+        windows = padded.unfold(2, height, dilation[0]).unfold(3, width, dilation[1])[..., :: stride[0], :: stride[1]]
+    patches = windows.reshape(len(inputs), -1, grid[0] * grid[1])
     if weights.shape[1] < 16:  # a product with so few columns is several times slower than its transpose
-        return _like(inputs, torch.bmm(weights.flatten(2), patches).unflatten(2, shifted[0].shape[2:]))
+        return _like(inputs, torch.bmm(weights.flatten(2), patches).unflatten(2, grid))
     outputs = torch.bmm(patches.mT, weights.flatten(2).mT)
-    return _like(inputs, outputs.unflatten(1, shifted[0].shape[2:]).permute(0, 3, 1, 2))
+    return _like(inputs, outputs.unflatten(1, grid).permute(0, 3, 1, 2))
 
 
 def _like(inputs: Tensor, outputs: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from robustnets.defense.drawn import Drawn
+from robustnets.defense.folding import Folded, Pairs, find_pairs, fold
 from robustnets.defense.sites import Site, find_sites
 from robustnets.defense.variant import Variant
 from robustnets.distribution.laws import Law
@@ -28,11 +29,17 @@ class Drawing:
     laws: Mapping[str, Law]
     variant: Variant
     _sites: list[Site] | None = field(default=None, init=False)
+    _pairs: Pairs | None = field(default=None, init=False)
 
     def sites(self, network: nn.Module, images: Tensor) -> list[Site]:
         if self._sites is None:
             self._sites = find_sites(network, images, self.variant)
         return self._sites
+
+    def folded(self, network: nn.Module, images: Tensor) -> Folded:
+        if self._pairs is None:
+            self._pairs = find_pairs(network, images)
+        return fold(network, self._pairs, [site.weight for site in self.sites(network, images)])
 
     def size(self, network: nn.Module, images: Tensor) -> int:
         """About how many numbers one draw holds."""
@@ -62,7 +69,7 @@ class Drawing:
             draws["mirror", _IMAGE] = torch.randint(1 + variant.mirror, (count, 1), **source).bool()
         return {key: tensor.to(images.device) for key, tensor in draws.items()}
 
-    def run(self, network: nn.Module, images: Tensor, draws: Draws) -> Tensor:
+    def run(self, network: nn.Module, images: Tensor, draws: Draws, folded: Folded | None = None) -> Tensor:
         """The logits, with a draw for each image or one for all."""
         if ("shift", _IMAGE) in draws:
             images = moved(images, draws["shift", _IMAGE], draws["mirror", _IMAGE])
@@ -72,9 +79,7 @@ class Drawing:
         for name in dict.fromkeys(name for _, name in draws if name != _IMAGE):
             parameter = network.get_parameter(name)
             drawn[id(parameter)] = self._copies(name, parameter, draws)
-        if not drawn:
-            return network(images)
-        with Drawn(drawn, self.variant.rescale):
+        with Drawn(drawn, self.variant.rescale, folded):
             return network(images)
 
     def _copies(self, name: str, parameter: Tensor, draws: Draws) -> Tensor:

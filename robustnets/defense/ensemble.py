@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from robustnets.defense.draws import Drawing, Draws
-from robustnets.defense.settling import looks, settled
+from robustnets.defense.settling import next_look, settled
 from robustnets.defense.variant import Variant
 from robustnets.distribution.laws import Law
 from robustnets.errors import InputError, require_choice, require_count
-from robustnets.hardware import layout_for, rows_per_call
+from robustnets.hardware import layout_for, rows_per_call, rows_worth_a_call
 from robustnets.seeds import derive_seed
 from robustnets.storage.checkpoints import plain_name
 
@@ -86,7 +86,8 @@ class RandomEnsemble(nn.Module):
         answers = []
         for ask, rows in self._parts(images):
             labels, seen, logits = torch.empty_like(rows), 0, None
-            for until in looks(self.members):
+            while True:
+                until = next_look(seen, self.members, math.ceil(rows_worth_a_call(images) / len(rows)))
                 more = ask(range(seen, until), rows)
                 logits, seen = more if logits is None else torch.cat([logits, more]), until
                 if seen == self.members:
@@ -151,17 +152,22 @@ class RandomEnsemble(nn.Module):
         if self._fixed:
             return lambda members, rows: torch.stack([self._run_fixed(images[rows], one) for one in members]).float()
         draws = self._sample(images, self.members * len(images))
+        folded = self.drawing.folded(self.base, images) if self.members * len(images) > 4 * batch else None
 
         def run(picks: Tensor) -> Tensor:
             # Convolutions are compiled for each batch size, so there must be few of those.
             step = max(1, batch // 8) if len(picks) > batch // 8 else 2
             padded = torch.cat([picks, picks[:1].expand(-len(picks) % step)]) if len(picks) % step else picks
             own = {key: tensor[padded] for key, tensor in draws.items()}
-            return self.drawing.run(self.base, images[padded % len(images)], own)[: len(picks)]
+            return self.drawing.run(self.base, images[padded % len(images)], own, folded)[: len(picks)]
 
         def ask(members: range, rows: Tensor) -> Tensor:
             firsts = torch.arange(members.start, members.stop, device=rows.device)[:, None] * len(images)
-            logits = torch.cat([run(picks) for picks in (firsts + rows).flatten().split(batch)])
+            picks = (firsts + rows).flatten()
+            calls = list(picks.split(batch))
+            if len(calls) > 1 and len(calls[-1]) <= batch // 2:  # a short call costs nearly as much as a full one
+                calls[-2:] = [torch.cat(calls[-2:])]
+            logits = torch.cat(list(map(run, calls)))
             return logits.float().view(len(members), len(rows), -1)
 
         return ask

@@ -1,4 +1,4 @@
-"""What `defense=tuned` tries. Every search has six candidates and three trainings, so their efforts are equal."""
+"""What `defense=tuned` tries. No search has more than six candidates or three trainings."""
 
 from typing import Any
 
@@ -24,9 +24,9 @@ SEARCHES: dict[str, list[Candidate]] = {
         _AS_IT_IS | {"fraction": 0.01},
         _AS_IT_IS | _NEAR | {"fraction": 0.02},
         _AS_IT_IS | _FAR | {"fraction": 0.01, "input_noise": 3 / 255},
-        _FAR | {"fraction": 0.02},
-        _FAR | {"fraction": 0.005, "input_noise": 6 / 255},
-        _FAR | {"fraction": 0.005, "input_noise": 10 / 255},
+        _FAR | {"fraction": 0.04},
+        _FAR | {"fraction": 0.01, "input_noise": 8 / 255},
+        _FAR | {"fraction": 0.01, "input_noise": 12 / 255},
     ],
     "draws": _of_weights("fraction", 0.01),
     "weight_noise": _of_weights("weight_noise", 0.12),

@@ -1,0 +1,3 @@
+# A quarter of the channels, for a CPU.
+name: inception_v3
+width: 0.25

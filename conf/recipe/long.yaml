@@ -1,0 +1,9 @@
+# For a GPU: plain SGD, for as long as VGG16 needs to reach 94%.
+defaults: [sgd, _self_]
+name: long
+epochs: 80
+batch_size: 512
+lr: 0.4
+shift: 4
+cutout: 8
+label_smoothing: 0.1
