@@ -69,7 +69,9 @@ def baseline(name, width, data, epochs, device):
     )
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     lightning.seed_everything(0, verbose=False)
-    lightning.Trainer(accelerator=device.type, devices=1, max_epochs=epochs, **quiet).fit(Usual(network, RATES[name]), loader)
+    lightning.Trainer(accelerator=device.type, devices=1, max_epochs=epochs, **quiet).fit(
+        Usual(network, RATES[name]), loader
+    )
     return accuracy(network.to(device).eval(), data.test, device, torch.contiguous_format)
 
 

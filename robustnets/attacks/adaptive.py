@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from robustnets.attacks.ball import Ball
-from robustnets.attacks.descent import ANY_RIVAL, Focus, Runs, descend, margin_gradient
+from robustnets.attacks.descent import ANY_RIVAL, Focus, Runs, descend, draw_logits, margin_gradient
 from robustnets.attacks.found import Found
 from robustnets.attacks.target import Target, margins
 from robustnets.seeds import generator_for
@@ -49,6 +49,8 @@ class _Search:
     ) -> None:
         self.target, self.ball, self.effort, self.to_transfer = target, ball, effort, to_transfer
         self.noisy = target.noisy_gradient
+        # One member says little about an ensemble: short runs get about half as far, and misjudge where they are.
+        self.ensemble = target.members > 1
         self.short_run = effort * (6 if self.noisy else 4)
         with torch.no_grad():
             looks = [
@@ -74,7 +76,7 @@ class _Search:
 
     def open(self, start: Tensor | None) -> None:
         """A short run at whichever class leads."""
-        rows = self._in_doubt(math.inf, sure=6)
+        rows = self._in_doubt(math.inf, sure=6, error=2)
         runs = self.best[rows]
         if start is not None:
             runs.point = start[rows]
@@ -98,19 +100,21 @@ class _Search:
 
     def refine(self) -> float:
         """Long runs on ever fewer images, while they gain. Returns the accuracy that one more might take."""
-        rows = self._in_doubt(0.3, sure=6)
-        self._push(rows, 1, "unfooled" if self.target.members == 1 else "boundary")
+        if self.ensemble:
+            self._push(self._in_doubt(1, sure=6, error=1), 2, "boundary")
+        else:
+            self._push(self._in_doubt(0.3, sure=6), 1, "unfooled")
         if self.to_transfer:
             return 0.0
         if not self.noisy and self.target.rough_ok and self.target.route == "outputs":  # trust no rounded margin
             self.best.margin = margins(self.target.outputs(self.best.point), self.best.labels)
         gain = 0.0
         for later in range(3):
-            rows = self._in_doubt(0.1, sure=2.5)
+            rows = self._in_doubt(0.2 if self.ensemble else 0.1, sure=2.5, error=0.3)
             if self.noisy and not later:
                 self.best.draws[rows] = self._draws_needed(self.best[rows])
             before = self.best.margin[rows]
-            self._push(rows, 0.5, "boundary", rough=self.noisy)
+            self._push(rows, 1.2 if self.ensemble else 0.5, "boundary", rough=self.noisy)
             gain = self._gain(before, self.best[rows], first=not later)
             if gain < _WORTH_A_ROUND:
                 break
@@ -122,21 +126,23 @@ class _Search:
         focus = focus if self.best.noise.any() else "mean"
         self.best[rows] = descend(self.target, self.ball, runs, 4 * self.short_run, stride, focus, rough)
 
-    def _in_doubt(self, reach: float, sure: float) -> Tensor:
+    def _in_doubt(self, reach: float, sure: float, error: float = 0) -> Tensor:
         """The images that are not fooled by `sure` standard deviations, and that more work could fool: those whose
-        margin, less two standard deviations, is within `reach` times what the attack has taken off it so far."""
+        margin, less two standard deviations, is within `reach` times what the attack has taken off it so far.
+
+        An ensemble's margin may also be off by `error` times the standard deviation of one member's.
+        """
         best = self.best
         # Where draws show no spread, as when only `predict` is random, no margin is known to be enough.
         if self.to_transfer or (self.target.random and not best.noise.any()):
             return torch.arange(len(best), device=best.labels.device)
         best.noise = best.noise.maximum(best.noise.square().mean().sqrt() / 2)  # a few draws can agree by luck
         noise = self._served_noise(best.noise)
-        # The slack covers the rounding of a search in bfloat16.
-        unfooled = best.margin >= -sure * noise - 0.01 * self.target.spread
+        # The slack also covers the rounding of a search in bfloat16.
+        slack = 0.01 * self.target.spread + self.ensemble * error * best.noise
+        unfooled = best.margin >= -sure * noise - slack
         taken = (self.clean_margin - best.margin).clamp(min=0)
-        within = (
-            reach == math.inf or self.effort > 2 or best.margin <= 2 * noise + reach * taken + 0.01 * self.target.spread
-        )
+        within = reach == math.inf or self.effort > 2 or best.margin <= 2 * noise + reach * taken + slack
         return (unfooled & (best.opposed | within)).nonzero()[:, 0]
 
     def _served_noise(self, noise: Tensor) -> Tensor:
@@ -149,14 +155,13 @@ class _Search:
         needed = torch.ones_like(runs.labels)
         for rows in torch.arange(len(runs), device=needed.device).split(self.target.batch) if len(runs) else []:
             part = runs[rows]
+            looks = (draw_logits(self.target, part.point, True) for _ in range(2))
             first, second = (
-                margin_gradient(self.target, part.point, part.labels, part.rival, "mean", part.noise, True)[1].flatten(
-                    1
-                )
-                for _ in range(2)
+                margin_gradient(self.target, *look, part.labels, part.rival, "mean", part.noise)[1].flatten(1)
+                for look in looks
             )
             agreement = functional.cosine_similarity(first, second, eps=1e-30)
-            usual = (2 / agreement.clamp(min=0.01) - 2).ceil().clamp(1, 2 if self.target.members == 1 else 5)
+            usual = (2 / agreement.clamp(min=0.01) - 2).ceil().clamp(1, 8 if self.ensemble else 2)
             needed[rows] = torch.where(part.opposed, 8, usual).long()
         return needed
 

@@ -63,14 +63,21 @@ def _descend(target: Target, ball: Ball, runs: Runs, steps: int, stride: float, 
     kept = torch.full_like(runs.margin, torch.inf)
     late = torch.zeros(3, len(runs), dtype=torch.float64, device=point.device)  # count, sum, sum of squares
     takers = [(runs.draws > draw).nonzero()[:, 0] for draw in range(int(runs.draws.max()))]
+    # An ensemble is fooled only if its members go wrong together, so they are all pushed at the class that they favour.
+    favoured = point.new_zeros(len(runs), target.classes) if target.members > 1 else None
+    memory = 0.88 if favoured is not None and focus != "mean" else 0.75 if noisy else 0.5
     for step in range(steps):
         left = 1 - step / steps
-        momentum *= 0.75 if noisy else 0.5
+        momentum *= memory
         for rows in takers:
             # The draws that count are singled out ever more sharply.
             width = runs.noise[rows] * (0.4 + 1.5 * left)
+            logits, images = draw_logits(target, point[rows], rough)
+            if favoured is not None:
+                favoured[rows] = favoured[rows].lerp(logits.detach().softmax(2).mean(1).to(favoured), 0.15)
+                logits = _against_leader(logits, runs.labels[rows], runs.rival[rows], favoured[rows])
             margin, gradient = margin_gradient(
-                target, point[rows], runs.labels[rows], runs.rival[rows], focus, width, rough
+                target, logits, images, runs.labels[rows], runs.rival[rows], focus, width
             )
             if noisy and focus == "mean":
                 runs.opposed[rows] |= (
@@ -95,15 +102,26 @@ def _descend(target: Target, ball: Ball, runs: Runs, steps: int, stride: float, 
     return runs
 
 
+def draw_logits(target: Target, images: Tensor, rough: bool) -> tuple[Tensor, Tensor]:
+    """One draw's logits, and the copy of `images` that their gradient leads to."""
+    images = images.detach().requires_grad_()
+    return target.logits(images, rough), images
+
+
+def _against_leader(logits: Tensor, labels: Tensor, rivals: Tensor, favoured: Tensor) -> Tensor:
+    """With no classes left but the true one, the one aimed at, and the most `favoured` of the others."""
+    leaders = favoured.scatter(1, labels[:, None], -1).argmax(1)
+    kept = torch.stack([labels, leaders, torch.where(rivals == ANY_RIVAL, leaders, rivals)], 1)
+    return logits + torch.full_like(favoured, -torch.inf).scatter_(1, kept, 0)[:, None]
+
+
 def margin_gradient(
-    target: Target, images: Tensor, labels: Tensor, rivals: Tensor, focus: Focus, width: Tensor, rough: bool
+    target: Target, logits: Tensor, images: Tensor, labels: Tensor, rivals: Tensor, focus: Focus, width: Tensor
 ) -> tuple[Tensor, Tensor]:
     """One draw's margins (N, members), and the gradient of the margins over `rivals`, weighted by `focus`.
 
     The margin is linear in the logits, so its gradient survives saturated outputs.
     """
-    images = images.detach().requires_grad_()
-    logits = target.logits(images, rough)
     margin = margins(logits, labels)
     rows = torch.arange(len(images), device=images.device)
     aimed = torch.where(rivals[:, None] == ANY_RIVAL, margin, logits[rows, :, labels] - logits[rows, :, rivals])

@@ -59,7 +59,13 @@ class Drawn(TorchFunctionMode):
 
 def _is_plain_halving(inputs: Tensor, kernel_size: Any, stride: Any = None, *rest: Any, **options: Any) -> bool:
     plain = not (rest or options.get("padding") or options.get("ceil_mode")) and options.get("dilation", 1) == 1
-    return plain and kernel_size == 2 and stride in (2, None) and not inputs.requires_grad and inputs.numel() > _WORTH_HALVING
+    return (
+        plain
+        and kernel_size == 2
+        and stride in (2, None)
+        and not inputs.requires_grad
+        and inputs.numel() > _WORTH_HALVING
+    )
 
 
 def _halved(inputs: Tensor) -> Tensor:
