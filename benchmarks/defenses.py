@@ -31,8 +31,8 @@ VARIANTS = [
     "defense.layers=[3]",
 ]
 JOBS = [
-    "defense=hardened attack=strong attack.images=1000",
-    *(f"{defense} {attack}" for attack in (GRADIENTS, QUERIES) for defense in DEFENSES),
+    "defense=hardened attack=thorough attack.images=1000",
+    *(f"{defense} {attack}" for attack in (f"{GRADIENTS} attack=thorough", QUERIES) for defense in DEFENSES),
     *(f"{variant} {GRADIENTS}" for variant in VARIANTS),
     *(f"{variant} {QUERIES} attack.images=200" for variant in VARIANTS),
 ]

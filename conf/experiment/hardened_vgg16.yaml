@@ -4,7 +4,7 @@ defaults:
   - override /model: vgg16
   - override /recipe: fast
   - override /defense: hardened
-  - override /attack: strong
+  - override /attack: thorough
 
 recipe:
   batch_size: 512

@@ -61,6 +61,7 @@ def _spsa(budget: Budget) -> dict[str, Any]:
 
 ATTACKS = {
     "adaptive": Entry(norms=_BOTH),
+    "adaptive_long": Entry(norms=_BOTH),
     "adaptive_query": Entry(norms=_BOTH, kind="query"),
     "fgsm": Entry("FGSM", lambda b: {"eps": b.eps}, iterative=False),
     "ffgsm": Entry("FFGSM", lambda b: {"eps": b.eps, "alpha": 1.25 * b.eps}, iterative=False),

@@ -88,9 +88,10 @@ def _check_huge_eps(trial: Trial) -> None:
 
 def _check_convergence(trial: Trial) -> None:
     attempts = [attempt for attempt in trial.attempts if attempt.source == "whitebox"]
-    ours = [attempt for attempt in attempts if attempt.name == "adaptive"]
+    ours = [attempt for attempt in attempts if attempt.name in ("adaptive", "adaptive_long")]
     if ours:
-        slow = [attempt.name for attempt in ours if attempt.improving > _MATTERS]
+        longest = max(ours, key=lambda attempt: attempt.gradients)
+        slow = [longest.name] * (longest.improving > _MATTERS)
     else:
         stepped = [attempt for attempt in attempts if attempt.name in ATTACKS and ATTACKS[attempt.name].iterative]
         slow = [attempt.name for attempt in stepped[-1:] if _gains_from_more_steps(trial, attempt.name)]

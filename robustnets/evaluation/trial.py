@@ -97,7 +97,8 @@ class Trial:
                 return run_callable(attack, target, images, labels, ball)
             if not ball.eps:
                 return Found([images])
-            if attack == "adaptive":
+            if attack in ("adaptive", "adaptive_long"):
+                effort = 4 if attack == "adaptive_long" else effort
                 return adaptive(
                     target, images, labels, ball, effort, start, to_transfer=target.model is not self.defender.model
                 )
