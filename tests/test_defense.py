@@ -10,14 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
-from toys import OwnNet
+from toys import OwnNet, constant_laws
 
 import robustnets as rn
 from robustnets.defense.convolution import per_image_convolution
-
-
-def constant_laws(model, value):
-    return rn.fit_laws([{name: torch.full_like(tensor, value) for name, tensor in model.named_parameters()}])
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)

@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import struct
+import warnings
 import weakref
 
 import pytest
@@ -19,6 +20,7 @@ from robustnets.models.architecture import BUILDERS, Architecture
 from robustnets.presets import preset_names, read_preset
 from robustnets.storage.records import read_header
 from robustnets.training import resuming
+from robustnets.training.adversary import perturbed
 from robustnets.training.batches import Batches
 from robustnets.training.designs import Design
 from robustnets.training.module import Classifier
@@ -229,6 +231,39 @@ def test_adversarial_training_is_more_robust(digits, tmp_path):
         for options in ({}, {"recipe": "fast_fgsm", "eps": 0.1})
     )
     assert hardened.robust.low > plain.robust.high
+
+
+@pytest.mark.parametrize(("collapsed", "steps", "status"), [({1}, [1, 5, 5], "ok"), ({3}, [1, 1, 1], "collapsed")])
+def test_a_collapse_hands_over_to_pgd_or_is_named(digits, tmp_path, monkeypatch, collapsed, steps, status):
+    used, learn = {}, Classifier.learn
+
+    def noted(self, *picks, attack_steps):
+        used[self.current_epoch] = attack_steps
+        learn(self, *picks, 0)
+
+    def guard(self, _):
+        return {"fgsm_accuracy": 0.9, "pgd_accuracy": 0.02 if self.current_epoch + 1 in collapsed else 0.7}
+
+    monkeypatch.setattr(Classifier, "learn", noted)
+    monkeypatch.setattr(Classifier, "_guard", guard)
+    with warnings.catch_warnings(action="ignore"):
+        train_one(digits, tmp_path, recipe="fast_fgsm")
+    assert list(used.values()) == steps and rn.load_results(tmp_path)["status"].tolist() == [status]
+
+
+@pytest.mark.parametrize("steps", [2, 7])
+def test_pgd_reaches_a_linear_models_worst_corner(steps):
+    model, images = nn.Sequential(nn.Flatten(), nn.Linear(12, 2)), torch.rand(5, 3, 2, 2)
+    worst = (images + 0.1 * model[1].weight.diff(dim=0).sign().view(3, 2, 2)).clamp(0, 1)
+    torch.testing.assert_close(perturbed(model, images, torch.zeros(5).long(), 0.1, steps), worst)
+
+
+def test_a_cutout_is_one_grey_square():
+    split = Split(torch.zeros(300, 3, 32, 32, dtype=torch.uint8), torch.zeros(300).long())
+    batches = batches_of(split, Design("seed", 0, 0), batch_size=300, cutout=6)
+    covered = batches[batches.plan(0)[0]][0][:, 0] > 0
+    heights, widths = covered.any(2).sum(1), covered.any(1).sum(1)
+    assert torch.equal(covered.sum((1, 2)), heights * widths) and heights.unique().tolist() == [3, 4, 5, 6]
 
 
 def test_no_network_outlives_its_training(digits, tmp_path):

@@ -4,6 +4,8 @@ import torch
 from scipy.stats import norm
 from torch import nn
 
+import robustnets as rn
+
 
 class NoisyLinear(nn.Module):
     """Class 1 wins when w . (x - 1/2) + sigma * noise is positive."""
@@ -69,3 +71,7 @@ class OwnNet(nn.Module):
     def forward(self, images):
         features = self.norm(self.second(self.first(images).relu())).relu()
         return self.head(self.drop(features.view(len(images), -1)))
+
+
+def constant_laws(model, value):
+    return rn.fit_laws([{name: torch.full_like(tensor, value) for name, tensor in model.named_parameters()}])

@@ -58,6 +58,8 @@ def checked_jobs(verb: str, overrides: list[str], sweep: bool) -> tuple[list[str
         elif not first.hydra.launcher._target_.endswith("BasicLauncher"):
             raise InputError("a launcher runs the jobs of a sweep: add -m")
         implied = _implied(verb, overrides) if first.checkpoint else []
+        if "_target_" in first.model and "width" in first.model and "model.width" not in map(key_of, overrides):
+            implied.append("~model.width")  # an experiment's, and meant for our architectures
         if (count := prod(map(len, choices))) > MOST_JOBS:
             raise InputError(f"this sweep has {count} jobs, and the limit is {MOST_JOBS}")
         jobs = [[*job, *implied] for job in product(*choices)]

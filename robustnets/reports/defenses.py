@@ -124,5 +124,5 @@ def _training(defense: Mapping[str, Any]) -> list[str]:
     if not (epochs := defense.get("epochs")):
         return []
     adversary = defense.get("adversary") or "none"
-    against = f" against {adversary.upper()} at {format_eps(defense.get('eps', 2 / 255))}" * (adversary != "none")
+    against = f" against {adversary.upper()} at {255 * defense.get('eps', 2 / 255):.3g}/255" * (adversary != "none")
     return [f"{epochs} more epoch{'s' * (epochs > 1)}{against}"]

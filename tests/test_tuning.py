@@ -1,0 +1,76 @@
+import pytest
+import torch
+from toys import OwnNet
+
+import robustnets as rn
+from robustnets.reports.results import of_kind, read_results
+from robustnets.study import tuning
+from robustnets.study.searches import SEARCHES
+
+TUNED = "QUICK defense=tuned defense.epochs=1 defense.images=12 defense.clean_images=60 defense.eps=16/255"
+
+
+@pytest.fixture(autouse=True)
+def _short_search(monkeypatch):
+    candidates = [{"epochs": 0, "fraction": 0.02, "shift": 1, "mirror": True}, {"input_noise": 0.1}]
+    monkeypatch.setitem(SEARCHES, "all", [*candidates, {"epochs": 0, "shift": 16}])
+
+
+def results(folder, kind):
+    return of_kind(read_results(folder / "runs/demo"), kind)
+
+
+def test_the_most_robust_candidate_within_the_budget_is_saved(cli, tmp_path, monkeypatch, digits):
+    seen, score = [], tuning.score
+    monkeypatch.setattr(tuning, "score", lambda *given, **options: seen.append(given[1]) or score(*given, **options))
+    printed = cli(f"study {TUNED} defense.budget=0.05")
+    (defense,) = results(tmp_path, "defense")
+    *fitting, ruinous = defense.held["tuning"]
+    (chosen,) = (row for row in fitting if row["chosen"])
+    assert ruinous["robust"] is None and ruinous["clean_change"] < -0.05 <= chosen["clean_change"]
+    assert chosen["robust"] == max(row["robust"] or 0 for row in fitting)
+    assert rn.load_model(defense.path).settings.items() <= chosen["settings"].items()
+    assert all(torch.equal(images, digits.test.images[300:360]) for images in seen)
+    assert not any(row["settings"].get("mirror") for row in fitting)  # a mirrored digit is no digit
+    assert "over budget" in printed and "The base also had 1 more epoch" in printed
+    assert "Compute: nothing" in cli(f"study {TUNED} defense.budget=0.05")
+    assert "Compute: 1 defense" in cli(f"defend {TUNED} defense.budget=0.02")
+
+
+def test_a_users_network_is_tuned_without_replicates_against_itself(cli, tmp_path, digits):
+    (file,) = rn.train(OwnNet, digits, replicates="seed", count=1, epochs=8, out=tmp_path / "own")
+    torch.save(rn.load_model(file, OwnNet()).state_dict(), tmp_path / "net.pt")
+    cli(f"evaluate {TUNED} checkpoint=net.pt model._target_=toys.OwnNet")
+    base, defended = results(tmp_path, "verdict")
+    assert not results(tmp_path, "replicate") and base.settings["defense.name"] == "none"
+    assert base.held["clean"]["value"] == rn.score(rn.load_model(file, OwnNet()), *images_of(digits, 40)).value
+    served = rn.load_model(results(tmp_path, "defense")[0].path, OwnNet())
+    assert rn.score(served, *images_of(digits, 40), draws=2).value == defended.held["clean"]["value"]
+
+
+def images_of(data, count):
+    return data.test.images[:count], data.test.labels[:count]
+
+
+def test_a_base_that_more_training_spoils_is_kept_as_it_was(cli, tmp_path, sample):
+    cli("evaluate QUICK defense.fraction=0 defense.epochs=1 defense.rate=1e30")
+    (control,), (base,) = results(tmp_path, "retrained"), results(tmp_path, "replicate")
+    assert control.held["kept_base"]
+    assert torch.equal(*(rn.load_model(result.path)(sample[0]) for result in (control, base)))
+
+
+def test_hardening_is_measured_against_adversarial_training_alone(cli, tmp_path):
+    cli("evaluate QUICK defense.eps=0.15 attack.eps=0.15 attack.images=60 defense=hardened defense.epochs=4")
+    cli("evaluate QUICK attack.eps=0.15 attack.images=60 defense=none")
+    alone, hardened, undefended = (result.verdict for result in results(tmp_path, "verdict"))
+    assert min(alone.robust.low, hardened.robust.low) > undefended.robust.high
+    assert hardened.undefended.robust == alone.robust
+
+
+def test_defenses_are_plotted_together_and_only_redrawing_counts_for_the_claims(cli, tmp_path):
+    cli("evaluate QUICK defense=replicates")
+    cli("evaluate QUICK defense.input_noise=0.1")
+    cli("report QUICK")
+    page = (tmp_path / "runs/demo/report.html").read_text("utf-8")
+    assert "Clean against robust accuracy" in page and "the mean of 3 seed replicates" in page
+    assert page.count("It needs a verdict on a defense.") == 2
