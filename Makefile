@@ -32,4 +32,6 @@ $(BIN)/pip:
 gpu-check: .venv/.installed-dev
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "gpu-check needs a CUDA device")'
 	$(BIN)/pytest -m gpu
-	$(BIN)/python benchmarks/training.py --device cuda
+	$(BIN)/python benchmarks/training.py --device cuda cnn --guess 3 8 --most 8
+	$(BIN)/python benchmarks/training.py --device cuda vgg16 --guess 2 4 --most 4
+	$(BIN)/python benchmarks/training.py --device cuda inception_v3 --guess 2 2 --most 2

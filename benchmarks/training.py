@@ -24,7 +24,7 @@ from robustnets.training.optimiser import Optimiser
 from robustnets.training.recipes import Recipe
 from robustnets.training.replay import Replayed
 
-# The baseline's rates: the best of those in docs/performance.md, on the tuning images.
+# The baseline's rates: the best of a few, as docs/performance.md says.
 RATES = {"cnn": 0.02, "vgg16": 0.02, "inception_v3": 0.05}
 
 

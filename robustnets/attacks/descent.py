@@ -1,5 +1,6 @@
 """Projected descent on the margin, for models whose gradient may be noisy."""
 
+import math
 from dataclasses import dataclass, fields
 from typing import Literal
 
@@ -11,6 +12,7 @@ from robustnets.attacks.ball import Ball
 from robustnets.attacks.target import Target, margins
 
 ANY_RIVAL = -1
+_FADING = -math.log(0.85)
 
 
 @dataclass
@@ -64,7 +66,7 @@ def _descend(target: Target, ball: Ball, runs: Runs, steps: int, stride: float, 
     late = torch.zeros(3, len(runs), dtype=torch.float64, device=point.device)  # count, sum, sum of squares
     takers = [(runs.draws > draw).nonzero()[:, 0] for draw in range(int(runs.draws.max()))]
     # An ensemble is fooled only if its members go wrong together, so they are all pushed at the class that they favour.
-    favoured = point.new_zeros(len(runs), target.classes) if target.members > 1 else None
+    favoured = point.new_full((len(runs), target.classes), -torch.inf) if target.members > 1 else None
     memory = 0.88 if favoured is not None and focus != "mean" else 0.75 if noisy else 0.5
     for step in range(steps):
         left = 1 - step / steps
@@ -74,7 +76,8 @@ def _descend(target: Target, ball: Ball, runs: Runs, steps: int, stride: float, 
             width = runs.noise[rows] * (0.4 + 1.5 * left)
             logits, images = draw_logits(target, point[rows], rough)
             if favoured is not None:
-                favoured[rows] = favoured[rows].lerp(logits.detach().softmax(2).mean(1).to(favoured), 0.15)
+                # The log of a fading sum of probabilities; they themselves would all be 0 for saturated outputs.
+                favoured[rows] = (favoured[rows] - _FADING).logaddexp(logits.detach().log_softmax(2)[:, 0].to(favoured))
                 logits = _against_leader(logits, runs.labels[rows], runs.rival[rows], favoured[rows])
             margin, gradient = margin_gradient(
                 target, logits, images, runs.labels[rows], runs.rival[rows], focus, width
@@ -110,7 +113,7 @@ def draw_logits(target: Target, images: Tensor, rough: bool) -> tuple[Tensor, Te
 
 def _against_leader(logits: Tensor, labels: Tensor, rivals: Tensor, favoured: Tensor) -> Tensor:
     """With no classes left but the true one, the one aimed at, and the most `favoured` of the others."""
-    leaders = favoured.scatter(1, labels[:, None], -1).argmax(1)
+    leaders = favoured.scatter(1, labels[:, None], -torch.inf).argmax(1)
     kept = torch.stack([labels, leaders, torch.where(rivals == ANY_RIVAL, leaders, rivals)], 1)
     return logits + torch.full_like(favoured, -torch.inf).scatter_(1, kept, 0)[:, None]
 

@@ -154,9 +154,10 @@ class RandomEnsemble(nn.Module):
         draws = self._sample(images, self.members * len(images))
         folded = self.drawing.folded(self.base, images) if self.members * len(images) > 4 * batch else None
 
+        grain = max(2, batch // 8)  # convolutions are compiled for each batch size, so there must be few of those
+
         def run(picks: Tensor) -> Tensor:
-            # Convolutions are compiled for each batch size, so there must be few of those.
-            step = max(1, batch // 8) if len(picks) > batch // 8 else 2
+            step = grain if len(picks) > grain else 2
             padded = torch.cat([picks, picks[:1].expand(-len(picks) % step)]) if len(picks) % step else picks
             own = {key: tensor[padded] for key, tensor in draws.items()}
             return self.drawing.run(self.base, images[padded % len(images)], own, folded)[: len(picks)]
@@ -164,10 +165,8 @@ class RandomEnsemble(nn.Module):
         def ask(members: range, rows: Tensor) -> Tensor:
             firsts = torch.arange(members.start, members.stop, device=rows.device)[:, None] * len(images)
             picks = (firsts + rows).flatten()
-            calls = list(picks.split(batch))
-            if len(calls) > 1 and len(calls[-1]) <= batch // 2:  # a short call costs nearly as much as a full one
-                calls[-2:] = [torch.cat(calls[-2:])]
-            logits = torch.cat(list(map(run, calls)))
+            calls = math.ceil(len(picks) / (2 * batch - grain))  # few and even, as each has a fixed cost
+            logits = torch.cat(list(map(run, picks.split(grain * math.ceil(len(picks) / calls / grain)))))
             return logits.float().view(len(members), len(rows), -1)
 
         return ask

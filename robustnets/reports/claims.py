@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from robustnets.distribution.comparison import EQUIVALENT, MARGIN
 from robustnets.evaluation.estimates import Estimate, paired_difference
 from robustnets.quantities import format_eps
-from robustnets.reports.defenses import redraws_only, served
 from robustnets.reports.growth import MEASURES, trained, typical
+from robustnets.reports.naming import redraws_only, served
 from robustnets.reports.results import Result
 from robustnets.reports.studies import Study
 

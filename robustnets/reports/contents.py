@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from robustnets.reports import figures, tables
 from robustnets.reports.claims import claims
-from robustnets.reports.defenses import defense_table, describe_base, describe_defense, frontier_charts, tuning_table
+from robustnets.reports.defenses import defense_table, frontier_charts, tuning_table
 from robustnets.reports.growth import MEASURES, growth_table, trained
+from robustnets.reports.naming import describe_base, describe_defense
 from robustnets.reports.page import Block
 from robustnets.reports.results import Result, of_kind
 from robustnets.reports.studies import Study, shown

@@ -12,8 +12,9 @@ from robustnets.evaluation.estimates import Estimate
 from robustnets.evaluation.verdict import Verdict
 from robustnets.reports.charts import Chart, Series
 from robustnets.reports.growth import MEASURES, by_layer, trained
+from robustnets.reports.naming import short_name
 from robustnets.reports.results import Result
-from robustnets.reports.studies import Study, own_settings, shown, varying
+from robustnets.reports.studies import Study, shown, swept
 
 _ACCURACY = "accuracy, %"
 
@@ -114,25 +115,26 @@ def curve_chart(verdict: Verdict) -> Chart:
 def sweep_chart(studies: Sequence[Study]) -> Chart | None:
     """Robust accuracy along the first numeric setting that varies, with a line for each value of the others."""
     points = [(study, result) for study in studies for result in study.headline_verdicts]
-    keys = varying([own_settings(result) for _, result in points])
-    if {"defense.name", "defense.search"} & set(keys):  # different defenses are no line
+    keys = [key for key in swept(studies) if key != "defense.name"]
+    if len({short_name(result) for _, result in points}) > 1:  # different defenses are no line
         return None
     numeric = [key for key in keys if all(type(result.settings.get(key)) in (int, float) for _, result in points)]
     if not numeric:
         return None
     along = numeric[0]
+    scale = 255 if along == "attack.eps" and all(result.verdict.norm == "linf" for _, result in points) else 1
     lines: dict[str, list[tuple[float, Estimate]]] = {}
     for study, result in points:
         apart = [f"{key.partition('.')[2]} {shown(key, result.settings.get(key))}" for key in keys if key != along]
         name = ", ".join([study.title] * (len(studies) > 1) + apart)
-        lines.setdefault(name, []).append((result.settings[along], result.verdict.robust))
+        lines.setdefault(name, []).append((scale * result.settings[along], result.verdict.robust))
         if along == "defense.fraction" and result.verdict.undefended and all(x for x, _ in lines[name]):
             lines[name].append((0, result.verdict.undefended.robust))
     series = []
     for colour, (name, line) in enumerate(lines.items()):
         line.sort(key=lambda point: point[0])
         series.append(Series.of_estimates(name, [x for x, _ in line], [found for _, found in line], "curve", colour))
-    return Chart("The sweep", along, f"robust {_ACCURACY}", series)
+    return Chart("The sweep", along + ", in 255ths" * (scale > 1), f"robust {_ACCURACY}", series)
 
 
 def growth_chart(studies: Sequence[Study], measure: str) -> Chart:

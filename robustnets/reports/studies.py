@@ -67,13 +67,21 @@ def studies_of(results: Sequence[Result]) -> list[Study]:
     return [Study(title, group) for title, group in zip(titles, ordered, strict=True)]
 
 
-def varying(settings: Sequence[dict[str, Any]]) -> list[str]:
-    """The keys whose values differ among those that have them."""
-    keys = dict.fromkeys(key for one in settings for key in one)
-    return [key for key in keys if len({repr(one[key]) for one in settings if key in one}) > 1]
+def swept(studies: Sequence[Study]) -> list[str]:
+    """The settings of defenses and attacks that differ between the verdicts of any one study."""
+    keys = []
+    for study in studies:
+        settings = [_own_settings(result) for result in study.verdicts]
+        defended = [one for one in settings if one["defense.name"] != "none"]
+        for key in dict.fromkeys(key for one in settings for key in one):
+            # A defense's setting that is off is not stored.
+            off = key.startswith("defense.") and 0 < sum(key in one for one in defended) < len(defended)
+            if off or len({repr(one[key]) for one in settings if key in one}) > 1:
+                keys.append(key)
+    return list(dict.fromkeys(keys))
 
 
-def own_settings(result: Result) -> dict[str, Any]:
+def _own_settings(result: Result) -> dict[str, Any]:
     """Those of a defense and its attack, without the ones of training."""
     return {key: value for key, value in result.settings.items() if key.partition(".")[0] not in _LINEAGE}
 

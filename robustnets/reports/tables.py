@@ -9,8 +9,11 @@ from typing import Any
 from robustnets.evaluation.estimates import Estimate
 from robustnets.evaluation.verdict import Verdict
 from robustnets.quantities import format_eps
+from robustnets.reports.naming import describe_defense
 from robustnets.reports.results import Result
-from robustnets.reports.studies import Study, own_settings, shown, varying
+from robustnets.reports.studies import Study, shown, swept
+
+_MOST_SETTINGS = 5  # columns; beyond them, a defense is described in words
 
 
 @dataclass(frozen=True)
@@ -224,13 +227,9 @@ def extras_table(verdict: Verdict) -> Table:
 def sweep_table(studies: Sequence[Study]) -> Table:
     """A row for each verdict, with the settings that differ among them."""
     verdicts = [(study, result) for study in studies for result in study.verdicts]
-    settings = [own_settings(result) for _, result in verdicts]
-    # A defense's setting that is off is not stored, and so varies if only some have it.
-    defenses = [one for one in settings if one["defense.name"] != "none"]
-    some = [
-        key for one in defenses for key in one if key.startswith("defense.") and not all(key in d for d in defenses)
-    ]
-    keys = dict.fromkeys(["defense.name", *varying(settings), *some, "attack.eps"])
+    keys = list(dict.fromkeys(["defense.name", *swept(studies), "attack.eps"]))
+    in_words = sum(key.startswith(("defense.", "law.")) for key in keys) > _MOST_SETTINGS
+    keys = [key for key in keys if not in_words or key.startswith("attack.")]
     rows = []
     for study, result in sorted(
         verdicts,
@@ -243,6 +242,7 @@ def sweep_table(studies: Sequence[Study]) -> Table:
     ):
         verdict = result.verdict
         row: dict[str, Any] = {"model": study.title if len(studies) > 1 else None}
+        row["defense"] = describe_defense(result) if in_words else None
         row |= {key: shown(key, result.settings.get(key)) for key in keys}
         row |= {"clean": verdict.clean, "robust": verdict.robust}
         row["robust gain"] = Difference(verdict.difference()["robust"]) if verdict.undefended else None

@@ -9,7 +9,8 @@ from rich.text import Text
 
 from robustnets.reports import tables
 from robustnets.reports.claims import claims
-from robustnets.reports.defenses import describe_base, describe_defense, tuning_table
+from robustnets.reports.defenses import tuning_table
+from robustnets.reports.naming import describe_base, describe_defense
 from robustnets.reports.results import Result, of_kind
 from robustnets.reports.studies import Study, studies_of
 from robustnets.storage.records import Record
