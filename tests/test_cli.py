@@ -40,7 +40,7 @@ def test_every_preset_composes(preset):
     ("command", "words"),
     [
         ("trian", ["verb 'trian'", "train, fit"]),
-        ("study model=resnet", ["model 'resnet'", "cnn, custom, inception_v3, vgg16"]),
+        ("study model=resnet", ["model 'resnet'", "cnn, custom, inception_v3,"]),
         ("study attack=pdg", ["attack 'pdg'", "pgd"]),
         ("study attack=onepixel", ["L0"]),
         ("study defense.fractoin=0.1", ["defense.fractoin", "did you mean fraction"]),

@@ -164,10 +164,10 @@ def test_an_interrupted_replicate_goes_on_to_the_same_bits(digits, tmp_path, mon
         return step(self, *picks, **options)
 
     monkeypatch.setattr(Classifier, "learn", interrupted)
-    previous = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    previous = signal.signal(sent, signal.default_int_handler if sent == signal.SIGINT else signal.SIG_DFL)
     with pytest.raises(raised) as stop:
         train_one(digits, tmp_path, **options)
-    signal.signal(signal.SIGTERM, previous)
+    signal.signal(sent, previous)
     assert sent == signal.SIGINT or stop.value.code == 143
     assert not list(tmp_path.glob("replicates/*.safetensors"))
     assert torch.load(next(tmp_path.glob("replicates/*.ckpt")), weights_only=True)["epoch"] == 0

@@ -35,5 +35,5 @@ SEARCHES: dict[str, list[Candidate]] = {
         *({"input_noise": level / 255} for level in (4, 6, 9)),
     ],
     "views": [_AS_IT_IS | {"shift": shift, "mirror": mirror} for shift in (1, 2, 3) for mirror in (False, True)],
-    "adversarial": [{"adversary": "fgsm", "eps": level / 255} for level in (0.1, 0.2, 0.4)],
+    "adversarial": [{"adversary": "fgsm", "eps": level / 255} for level in (0.25, 0.5, 1)],
 }
