@@ -32,7 +32,8 @@ def test_the_most_robust_candidate_within_the_budget_is_saved(cli, tmp_path, mon
     assert rn.load_model(defense.path).settings.items() <= chosen["settings"].items()
     assert all(torch.equal(images, digits.test.images[300:360]) for images in seen)
     assert not any(row["settings"].get("mirror") for row in fitting)  # a mirrored digit is no digit
-    assert "over budget" in printed and "The base also had 1 more epoch" in printed
+    assert "may exceed the budget" in printed and "The base also had 1 more epoch" in printed
+    assert all("conv1.weight" in cli(f"inspect {one.path}") for one in (defense, results(tmp_path, "retrained")[0]))
     assert "Compute: nothing" in cli(f"study {TUNED} defense.budget=0.05")
     assert "Compute: 1 defense" in cli(f"defend {TUNED} defense.budget=0.02")
 

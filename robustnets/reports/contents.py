@@ -64,9 +64,10 @@ def report_blocks(studies: Sequence[Study]) -> Iterator[Block]:
 
 
 def _defense_blocks(study: Study) -> Iterator[Block]:
-    if charts := frontier_charts(study.verdicts):
+    current = [result for result in study.verdicts if not result.record.outdated]
+    if charts := frontier_charts(current):
         text = "Up and to the right is better. The table gives each defense's gain on a base that was trained as long."
-        table = defense_table(study.verdicts)
+        table = defense_table(current)
         yield Block(
             "Clean against robust accuracy", text=text, charts=charts, table=table, name=f"{study.title} defenses"
         )

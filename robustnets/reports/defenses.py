@@ -15,7 +15,7 @@ def tuning_table(defense: Result) -> Table:
         {
             "candidate": describe_draws(row["settings"]),
             "clean, points": f"{100 * row['clean_change']:+.1f}",
-            "whitebox": "over budget" if row["robust"] is None else Percent(row["robust"]),
+            "whitebox": "may exceed the budget" if row["robust"] is None else Percent(row["robust"]),
             "chosen": "yes" if row["chosen"] else None,
         }
         for row in defense.held.get("tuning", [])

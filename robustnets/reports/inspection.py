@@ -155,7 +155,8 @@ def _summary(path: str, network: Network) -> list[str]:
         made |= {key: record.result.get(key) for key in ("status", "test_accuracy", "oob_accuracy")}
         made |= {key: record.context.get(key) for key in ("device", "torch", "finished")}
         details = ", ".join(f"{key}={shown(key, value)}" for key, value in made.items() if value is not None)
-        lines.append(f"A {record.kind}{' of an older revision' * record.outdated}: {details}.")
+        kind = record.kind.replace("retrained", "retrained network")
+        lines.append(f"A {kind}{' of an older revision' * record.outdated}: {details}.")
     return lines
 
 

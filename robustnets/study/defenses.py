@@ -1,6 +1,6 @@
 """The steps that build a defense from given settings."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,9 @@ def committee_step(space: Workspace, lineage: dict[str, Any], networks: Sequence
     return named_step(space, lineage, {f"network {number}": one for number, one in enumerate(networks)}, make)
 
 
-def named_step(space: Workspace, lineage: dict[str, Any], inputs: dict[str, Any], make: Any) -> Step:
+def named_step(
+    space: Workspace, lineage: dict[str, Any], inputs: Mapping[str, Step | Given], make: Callable[[Path, Finish], None]
+) -> Step:
     defense = space.defense
     keyed = lineage | {"defense": defense.model_dump(mode="json", exclude_defaults=True)}
     label = f"{lineage['model']['name']} {defense.name} defense"

@@ -33,7 +33,7 @@ def retraining_step(
 
     def make(path: Path, finish: Finish) -> None:
         require_sound(base)
-        network = space.load(base.path).requires_grad_()
+        network = space.load(base.path)
         learner = Members(network, load_laws(laws.path) if laws else {}, variant) if variant.changes else network
         result = run_training(space, learner, Design("retrained", 0, settings.seed), recipe, path, label, keyed)
         if is_control and _tuning_accuracy(space, before := space.load(base.path)) > _tuning_accuracy(space, network):

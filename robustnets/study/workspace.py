@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from robustnets.data.dataset import SIDE, Dataset
 from robustnets.defense.files import load_model
 from robustnets.errors import InputError, first_line
-from robustnets.hardware import eval_mode, layout_for, pick_device, pick_precision
+from robustnets.hardware import eval_mode, layout_for, mixed, pick_device, pick_precision
 from robustnets.models.architecture import Architecture
 from robustnets.models.layers import Normalized
 from robustnets.seeds import all_seeded
@@ -110,13 +110,12 @@ class Workspace:
 
     def pass_seconds(self, network: nn.Module) -> float:
         """The time that an image takes forward and backward, measured."""
-        images = self.data.test.images[:64].to(self.device) / 255
+        images = self.data.test.images[: 512 if self.device.type == "cuda" else 64].to(self.device) / 255
         network = network.to(self.device).eval()
         images = images.contiguous(memory_format=layout_for(network, images[:2])).requires_grad_()
-        rough = pick_precision(self.settings.precision, self.device) != "fp32"
         for _ in range(3):  # the first passes warm up
             began = time.perf_counter()
-            with torch.autocast(self.device.type, enabled=rough):
+            with mixed(pick_precision(self.settings.precision, self.device), self.device):
                 answer = network(images)
             total = getattr(answer, "logits", answer).float().sum()
             if total.requires_grad:
