@@ -88,6 +88,11 @@ def test_a_committee_is_its_networks_mean(replicates, sample, tmp_path):
     torch.testing.assert_close(rn.load_model(tmp_path / "committee.safetensors")(sample[0]).exp(), mean)
 
 
+def test_a_committee_that_was_served_before_is_the_attackers(replicates, sample):
+    verdict = rn.evaluate(Committee(map(rn.load_model, replicates)), *sample, 0.08, threats=["graybox", "whitebox"])
+    assert verdict.graybox["served"].value == verdict.threats["whitebox"].value < verdict.graybox["base"].value
+
+
 def test_in_training_a_redrawn_weight_learns_only_if_its_law_follows_it():
     model = nn.Sequential(nn.Conv2d(1, 4, 1, bias=False), nn.Flatten())
     others = [{"0.weight": model[0].weight.detach() + 0.01 * torch.randn(4, 1, 1, 1)} for _ in range(3)]

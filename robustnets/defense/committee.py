@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,10 @@ class Committee(nn.Module):
     @property
     def base(self) -> nn.Module:
         return self.networks[0]
+
+    def freeze(self, seed: int) -> Self:
+        """An attacker who has been served once has the very ensemble that is served next."""
+        return self
 
     def forward(self, images: Tensor) -> Tensor:
         """(N, classes): the log of the networks' mean probability."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from robustnets.evaluation.estimates import Estimate
+from robustnets.evaluation.request import THREATS
 from robustnets.quantities import format_eps
 from robustnets.reports.charts import Chart, Series
 from robustnets.reports.naming import describe_defense, describe_draws, short_name
@@ -24,14 +25,16 @@ def tuning_table(defense: Result) -> Table:
 
 def defense_table(verdicts: Sequence[Result]) -> Table:
     """Each defense's gains on its own base."""
+    threats = dict.fromkeys(f"{threat}, points" for threat in reversed(THREATS))
     return [
-        {"defense": short_name(result), "what": describe_defense(result), "eps": format_eps(result.verdict.eps)}
-        | {"clean, points": Difference(change)}
+        {"defense": short_name(result), "eps": format_eps(result.verdict.eps)}
+        | {"clean, points": Difference(change), **threats}
         | {
             f"{threat}, points": Difference(gain)
             for threat, gain in result.verdict.difference().items()
             if threat in result.verdict.threats
         }
+        | {"what": describe_defense(result)}
         for result in sorted(verdicts, key=lambda result: result.verdict.eps)
         if (change := result.clean_change)
     ]

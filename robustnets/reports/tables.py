@@ -9,7 +9,7 @@ from typing import Any
 from robustnets.evaluation.estimates import Estimate
 from robustnets.evaluation.verdict import Verdict
 from robustnets.quantities import format_eps
-from robustnets.reports.naming import describe_defense
+from robustnets.reports.naming import describe_defense, short_name
 from robustnets.reports.results import Result
 from robustnets.reports.studies import Study, shown, swept
 
@@ -242,7 +242,7 @@ def sweep_table(studies: Sequence[Study]) -> Table:
     ):
         verdict = result.verdict
         row: dict[str, Any] = {"model": study.title if len(studies) > 1 else None}
-        row["defense"] = describe_defense(result) if in_words else None
+        row["defense"] = short_name(result) if in_words else None
         row |= {key: shown(key, result.settings.get(key)) for key in keys}
         row |= {"clean": verdict.clean, "robust": verdict.robust}
         row["robust gain"] = Difference(verdict.difference()["robust"]) if verdict.undefended else None
@@ -253,5 +253,5 @@ def sweep_table(studies: Sequence[Study]) -> Table:
             )
             or None
         )
-        rows.append(row)
+        rows.append(row | {"what": describe_defense(result) if in_words else None})
     return rows
