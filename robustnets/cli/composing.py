@@ -45,20 +45,17 @@ def to_settings(config: DictConfig) -> Settings:
 def checked_jobs(verb: str, overrides: list[str], sweep: bool) -> tuple[list[str], list[tuple[list[str], Settings]]]:
     """The overrides with those that they imply, and each job's own overrides and settings."""
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        choices = _choices(overrides, sweep)
+        choices, keys = _choices(overrides, sweep), set(map(key_of, overrides))
         first = _compose([values[0] for values in choices])
         if first.hydra.mode == RunMode.MULTIRUN or sweep:  # an experiment may bring a sweep of its own
-            given = set(map(key_of, overrides))
             own = [
-                f"{key}={value}"
-                for key, value in (first.hydra.sweeper.params or {}).items()
-                if key_of(key) not in given
+                f"{key}={value}" for key, value in (first.hydra.sweeper.params or {}).items() if key_of(key) not in keys
             ]
             choices = _choices(own, True) + choices
         elif not first.hydra.launcher._target_.endswith("BasicLauncher"):
             raise InputError("a launcher runs the jobs of a sweep: add -m")
-        implied = _implied(verb, overrides) if first.checkpoint else []
-        if "_target_" in first.model and "width" in first.model and "model.width" not in map(key_of, overrides):
+        implied = _implied_by_checkpoint(verb, keys) if first.checkpoint else []
+        if "_target_" in first.model and "width" in first.model and "model.width" not in keys:
             implied.append("~model.width")  # an experiment's, and meant for our architectures
         if (count := prod(map(len, choices))) > MOST_JOBS:
             raise InputError(f"this sweep has {count} jobs, and the limit is {MOST_JOBS}")
@@ -66,9 +63,8 @@ def checked_jobs(verb: str, overrides: list[str], sweep: bool) -> tuple[list[str
         return overrides + implied, [(job, to_settings(_compose(job))) for job in jobs]
 
 
-def _implied(verb: str, overrides: list[str]) -> list[str]:
+def _implied_by_checkpoint(verb: str, keys: set[str]) -> list[str]:
     """A checkpoint is judged as it is, and defended with laws of its own weights, unless the user says otherwise."""
-    keys = set(map(key_of, overrides))
     if verb == "evaluate" and not {key.partition(".")[0] for key in keys} & {"defense", "law"}:
         return ["defense=none"]
     return ["law.source=base"] if verb in ("defend", "evaluate") and "law.source" not in keys else []

@@ -1,11 +1,12 @@
 """An ensemble of networks that were each trained: the baseline that a random ensemble stands in for."""
 
-import math
 from collections.abc import Iterable
 from typing import Self
 
 import torch
 from torch import Tensor, nn
+
+from robustnets.defense.ensemble import log_mean_probability
 
 
 class Committee(nn.Module):
@@ -23,5 +24,4 @@ class Committee(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """(N, classes): the log of the networks' mean probability."""
-        logits = torch.stack([network(images) for network in self.networks])
-        return logits.float().log_softmax(2).logsumexp(0) - math.log(len(self.networks))
+        return log_mean_probability(torch.stack([network(images) for network in self.networks]).float())

@@ -131,7 +131,7 @@ class RandomEnsemble(nn.Module):
         return ", ".join(f"{name}={value}" for name, value in self.settings.items())
 
     def _combined(self, logits: Tensor) -> Tensor:
-        log_mean = logits.log_softmax(2).logsumexp(0) - math.log(self.members)
+        log_mean = log_mean_probability(logits)
         if self.combine == "mean":
             return log_mean
         votes = functional.one_hot(logits.argmax(2), logits.shape[2]).sum(0)
@@ -191,6 +191,11 @@ class RandomEnsemble(nn.Module):
 
     def _next_seed(self) -> int:
         return self._stream.getrandbits(63) if self._stream else secrets.randbits(63)
+
+
+def log_mean_probability(logits: Tensor) -> Tensor:
+    """(N, classes), from the logits (members, N, classes)."""
+    return logits.log_softmax(2).logsumexp(0) - math.log(len(logits))
 
 
 def needed_laws(model: nn.Module, laws: Mapping[str, Law], variant: Variant) -> dict[str, Law]:

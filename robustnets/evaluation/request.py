@@ -1,7 +1,7 @@
 """What an evaluation is asked to do, checked before it starts. Nothing here imports torch."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from robustnets.attacks.table import ATTACKS, resolve, unfit
@@ -33,14 +33,12 @@ class Request:
         """Query attacks serve the query threat, and all others the rest."""
         if threat == "graybox_served" and "adaptive" in self.attacks:  # the dearest source gets only the strongest
             return {"adaptive": "adaptive"}
-        if threat != "whitebox" and {"adaptive", "adaptive_long"} <= set(self.attacks):  # more steps do not transfer
-            return replace(self, attacks={k: v for k, v in self.attacks.items() if k != "adaptive_long"}).attacks_for(
-                threat
-            )
+        # The long attack is dear, so beside the short one it serves the white-box threat alone.
+        spared = "adaptive_long" if threat != "whitebox" and "adaptive" in self.attacks else None
         return {
             name: attack
             for name, attack in self.attacks.items()
-            if (isinstance(attack, str) and ATTACKS[attack].kind == "query") == (threat == "query")
+            if name != spared and (isinstance(attack, str) and ATTACKS[attack].kind == "query") == (threat == "query")
         }
 
 

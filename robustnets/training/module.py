@@ -89,7 +89,7 @@ class Classifier(lightning.LightningModule):
         self._scaler.update()
 
     def _learner(self) -> Callable[[Tensor, Tensor], None]:
-        """After a collapse, PGD takes over from FGSM, and wins the robustness back (Li et al., 2020)."""
+        """After a collapse, PGD takes over from FGSM."""
         steps = self.recipe.pgd_steps if any(map(has_collapsed, self.history)) else self.recipe.attack_steps
         if steps not in self._learners:
             learn = partial(self.learn, attack_steps=steps)
