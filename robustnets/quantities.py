@@ -1,9 +1,10 @@
 """Checked settings, and numbers as people type them."""
 
 import difflib
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from fractions import Fraction
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, Self, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -51,9 +52,13 @@ Count = Annotated[int, BeforeValidator(_no_bool), Field(ge=1)]
 
 
 class Checked(BaseModel):
-    """A frozen group of settings that refuses unknown keys and values out of range."""
+    """A frozen group of settings that refuses unknown keys and values out of range.
 
-    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+    A field is a setting's one declaration: its type gives the bounds, its value the default, and the docstring
+    under it the help.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), use_attribute_docstrings=True)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], group: str = "") -> Self:
@@ -77,6 +82,31 @@ class Checked(BaseModel):
             raise InputError(f"{name}: {cause}" if fault["type"] == "missing" else cause)
         shown = f"{fault['input']:g}" if isinstance(fault["input"], float) else fault["input"]
         raise InputError(f"{name}={shown}: {cause}")
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def takes(settings: type[Checked]) -> Callable[[Function], Function]:
+    """For a function whose `**keywords` are these settings: show them in its signature and its docstring."""
+
+    def documented(function: Function) -> Function:
+        signature = inspect.signature(function)
+        own = [one for one in signature.parameters.values() if one.kind is not one.VAR_KEYWORD]
+        keywords = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
+            for name, field in settings.model_fields.items()
+            if name not in signature.parameters
+        ]
+        helps = [
+            f"    {name}: {' '.join((field.description or '').split())}"
+            for name, field in settings.model_fields.items()
+        ]
+        function.__signature__ = signature.replace(parameters=[*own, *keywords])  # type: ignore[attr-defined]
+        function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Settings:", *helps])
+        return function
+
+    return documented
 
 
 def unknown_key(name: str, keys: list[str]) -> str:
