@@ -11,14 +11,22 @@ import pytest
 import torch
 import torchvision
 from PIL import Image
+from torch import nn
 
 import robustnets as rn
-from robustnets.data import published
+from robustnets.data import mnist, published
 from robustnets.data.cache import cache_folder
-from robustnets.data.published import CIFAR10, load_published
+from robustnets.data.cifar import CIFAR10, CIFAR100
+from robustnets.data.dataset import Dataset, Split
+from robustnets.data.matching import matched
+from robustnets.data.settings import ImageSettings
 
 TINY = replace(CIFAR10, sizes=(20, 10))
 PIXELS = np.random.RandomState(0).randint(256, size=(30, 32, 32, 3), dtype=np.uint8)
+
+
+def load_published(source, root):
+    return published.load_published(source, ImageSettings(root=root))
 
 
 def write_shard(path, rows, label="label"):
@@ -106,7 +114,7 @@ def test_a_torchvision_folder_loads_from_itself_or_its_parent(tmp_path, monkeypa
     assert_is_tiny(load_published(TINY, folder))
 
 
-def test_mnist_comes_as_32_pixel_rgb(tmp_path):
+def test_mnist_comes_at_the_shape_that_the_network_takes(tmp_path, monkeypatch):
     raw = tmp_path / "MNIST" / "raw"
     raw.mkdir(parents=True)
     for part, count in (("train", 20), ("t10k", 10)):
@@ -115,21 +123,36 @@ def test_mnist_comes_as_32_pixel_rgb(tmp_path):
         (raw / f"{part}-labels-idx1-ubyte").write_bytes(
             np.array([2049, count], ">i4").tobytes() + bytes(range(10)) * (count // 10)
         )
-    data = load_published(replace(published.MNIST, sizes=(20, 10)), tmp_path)
+    monkeypatch.setattr(mnist, "MNIST", replace(mnist.MNIST, sizes=(20, 10)))
+    data = rn.load_dataset("mnist", tmp_path)
     assert torch.equal(data.train.images[7], torch.full((3, 32, 32), 7, dtype=torch.uint8))
     assert not data.mirror
+    for shape in ((3, 32, 32), (1, 28, 28)):
+        network = nn.Sequential(nn.Flatten(), nn.Linear(np.prod(shape), 10))
+        assert torch.equal(matched(data, network, trained=True).test.images[7], torch.full(shape, 7, dtype=torch.uint8))
+    with pytest.raises(rn.InputError, match=r"cannot take mnist's images .*data\.channels and data\.size"):
+        matched(data, nn.Linear(5, 10), trained=True)
+
+
+@pytest.mark.parametrize("folder", ["mnist", "MNIST"])  # a disk that ignores case answers to both
+def test_the_hubs_mnist_is_not_taken_for_torchvisions(tmp_path, folder):
+    write_shard(tmp_path / folder / "train-00000-of-00001.parquet", range(20))
+    write_shard(tmp_path / folder / "test-00000-of-00001.parquet", range(20, 30))
+    for root in (tmp_path, tmp_path / folder):
+        assert_is_tiny(load_published(replace(mnist.MNIST, sizes=(20, 10)), root))
 
 
 def test_cifar100_takes_the_fine_labels(tmp_path):
     write_shard(tmp_path / "cifar100" / "train-00000-of-00001.parquet", range(20), "fine_label")
     write_shard(tmp_path / "cifar100" / "test-00000-of-00001.parquet", range(20, 30), "fine_label")
-    assert_is_tiny(load_published(replace(published.CIFAR100, sizes=(20, 10), classes=CIFAR10.classes), tmp_path))
+    assert_is_tiny(load_published(replace(CIFAR100, sizes=(20, 10), classes=CIFAR10.classes), tmp_path))
 
 
 def test_a_failed_download_says_how_to_point_at_a_copy(monkeypatch):
     server = http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     monkeypatch.setattr(torchvision.datasets.CIFAR10, "url", f"http://127.0.0.1:{server.server_port}/cifar.tar.gz")
+    monkeypatch.delenv("ROBUSTNETS_DATA", raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with pytest.raises(rn.InputError, match=r"could not download cifar10 .*501.*\n.*data.root"):
         load_published(CIFAR10, None)
@@ -141,34 +164,34 @@ def test_verdicts_and_tuning_share_no_image(digits):
     assert len(digits.for_verdicts) == 300
 
 
-def test_a_folder_as_people_have_it(tmp_path):
-    pictures = {
-        "train/cat/a.PNG": Image.new("RGBA", (40, 40), (255, 0, 0, 0)),
-        "train/cat/more/b.Jpeg": Image.new("L", (64, 48), 255),
-        "train/dog/c.png": Image.new("I;16", (9, 9), 100 * 256),
-        "train/dog/d.gif": Image.new("RGB", (32, 32), (100, 100, 100)),
-        "train/.ipynb_checkpoints/e.png": Image.new("RGB", (32, 32)),
-        "Val/dog/f.bmp": Image.new("RGB", (32, 32), (1, 2, 3)),
-    }
-    for name, picture in pictures.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        picture.save(tmp_path / name)
-    for stray in ("train/.DS_Store", "train/cat/._a.PNG", "train/dog/Thumbs.db", "train/notes.txt"):
-        (tmp_path / stray).write_text("not a picture")
-    data = rn.load_dataset("folder", root=tmp_path)
-    assert data.classes == ("cat", "dog")
-    assert [data.train.images[data.train.labels == label].unique().tolist() for label in (0, 1)] == [[255], [100]]
-    assert (data.test.labels.tolist(), data.test.images[0, :, 0, 0].tolist()) == ([1], [1, 2, 3])
-
-    (tmp_path / "train/dog/broken.jpg").write_text("not a picture")
-    with pytest.raises(rn.InputError, match=r"broken\.jpg cannot be read"):
-        rn.load_dataset("folder", root=tmp_path)
+def test_a_users_arrays_become_a_data_set():
+    images = PIXELS.transpose(0, 3, 1, 2)
+    data = Dataset("mine", Split(images[:20] / 255, [0, 2] * 10), Split(images[20:].astype(int), np.ones(10)))
+    assert np.array_equal(torch.cat([data.train.images, data.test.images]), images)
+    assert (data.classes, data.test.labels.dtype) == (("0", "1", "2"), torch.int64)
 
 
-def test_an_unsplit_folder_holds_out_a_fifth_of_each_class(tmp_path):
-    for number in range(30):
-        (tmp_path / "ab"[number < 10]).mkdir(exist_ok=True)
-        Image.new("L", (8, 8), number).save(tmp_path / "ab"[number < 10] / f"{number}.png")
-    data = rn.load_dataset("folder", root=tmp_path, size=8)
-    assert data.test.labels.bincount().tolist() == [4, 2]
-    assert sorted(torch.cat([data.train.images, data.test.images])[:, 0, 0, 0].tolist()) == list(range(30))
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Split(PIXELS, range(30)), "permute"),
+        (lambda: Split(PIXELS[..., 0], range(30)), "add the channel"),
+        (lambda: Split(torch.randn(2, 3, 8, 8), [0, 1]), "no normalisation"),
+        (lambda: Split(torch.rand(2, 3, 8, 8), [0]), "as many labels"),
+        (lambda: Split(torch.rand(2, 3, 8, 8), [-1, 1]), "class numbers"),
+        (lambda: Split(torch.rand(2, 3, 8, 8), ["cat", "dog"]), "labels must be numbers"),
+        (lambda: Dataset("d", (PIXELS, range(30)), None), "each split being Split"),
+        (lambda: Dataset("d", *(Split(torch.rand(2, 3, side, side), [0, 1]) for side in (8, 9))), "of shape"),
+        (lambda: Dataset("d", *[Split(torch.rand(2, 3, 8, 8), [0, 2])] * 2, ["a", "b"]), "each label up to 2"),
+    ],
+)
+def test_a_wrong_data_set_is_refused(make, message):
+    with pytest.raises(rn.InputError, match=message):
+        make()
+
+
+def test_training_leaves_out_pictures_that_the_test_set_holds():
+    whole = Split(PIXELS.transpose(0, 3, 1, 2), [0, 1] * 15)
+    with pytest.warns(UserWarning, match="3 training images are in the test set"):
+        data = Dataset("leaky", whole[:23], whole[20:]).with_train_images(None)
+    assert torch.equal(data.train.images, whole.images[:20]) and len(data.test) == 10

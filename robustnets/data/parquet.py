@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from robustnets.data.dataset import Split
@@ -26,7 +25,7 @@ def find_shards(root: Path, split: str) -> list[Path]:
     return shards
 
 
-def read_shards(shards: Sequence[Path], label_column: str) -> Split:
+def read_shards(shards: Sequence[Path], label_column: str, size: int, channels: int) -> Split:
     import pyarrow
     import pyarrow.parquet
     from PIL import Image
@@ -39,10 +38,11 @@ def read_shards(shards: Sequence[Path], label_column: str) -> Split:
             image_column = next((name for name in ("img", "image") if name in names), None)
             if image_column is None or label_column not in names:
                 raise ValueError(f"it needs the columns img and {label_column}, and has {', '.join(names)}")
-            images += [to_pixels(Image.open(io.BytesIO(row["bytes"]))) for row in table[image_column].to_pylist()]
+            pictures = (Image.open(io.BytesIO(row["bytes"])) for row in table[image_column].to_pylist())
+            images.append(to_pixels(pictures, size, channels))
             labels += [int(label) for label in table[label_column].to_pylist()]
         except (pyarrow.ArrowException, OSError, ValueError, TypeError, KeyError) as error:
             raise InputError(f"{shard} is truncated or damaged: {first_line(error)[-140:]}") from None
     if not labels:
         raise InputError(f"{shards[0]} holds no images")
-    return Split(torch.from_numpy(np.stack(images)).contiguous(), torch.tensor(labels))
+    return Split(torch.cat(images), labels)

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from robustnets.data.dataset import SIDE, Dataset
+from robustnets.data.dataset import Dataset
+from robustnets.data.settings import SIDE
 from robustnets.defense.files import load_model
 from robustnets.errors import InputError, first_line
 from robustnets.hardware import eval_mode, layout_for, mixed, pick_device, pick_precision

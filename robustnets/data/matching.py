@@ -1,0 +1,70 @@
+"""Giving a network the data at the shape, and with the labels, that it expects."""
+
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from robustnets.data.dataset import Dataset, Split
+from robustnets.data.seen import classes_of
+from robustnets.errors import InputError, first_line
+from robustnets.hardware import device_of, eval_mode
+
+_IN_ORDER = "set data.classes=[...] to the folders' names in the network's order"
+
+
+def matched(data: Dataset, network: nn.Module, trained: bool) -> Dataset:
+    """`data` as `network` can classify it, or a refusal. A `trained` network has its own order of the classes.
+
+    A network that cannot take the images gets them at their published shape, such as MNIST's 1x28x28. One that
+    knows its classes' names gets labels by those names.
+    """
+    try:
+        scored = _classes_scored(network, data)
+    except InputError:
+        if not data.native:
+            raise
+        data = data.native().with_train_images(len(data.train))
+        scored = _classes_scored(network, data)
+    if trained:
+        data = _in_the_networks_order(data, classes_of(network, data.test.images.shape[-1]), scored)
+    if scored < len(data.classes):
+        hint = f"; if {data.name} is a folder whose classes are numbered otherwise, {_IN_ORDER}" * trained
+        raise InputError(f"the model must score {data.name}'s {len(data.classes)} classes, and scores {scored}{hint}")
+    return data
+
+
+def _classes_scored(network: nn.Module, data: Dataset) -> int:
+    images = (data.test if len(data.test) else data.train).images[:2]
+    try:
+        with torch.no_grad(), eval_mode(network):
+            answer = network(images.to(device_of(network, images.device)) / 255)
+    except (RuntimeError, ValueError, AssertionError) as error:
+        shape = "x".join(map(str, images.shape[1:]))
+        given = f"{data.name}'s images ({shape}; see data.channels and data.size)"
+        raise InputError(f"the model cannot take {given}: {first_line(error)}") from None
+    found = tuple(getattr(getattr(answer, "logits", answer), "shape", ()))
+    if len(found) != 2 or found[0] != len(images):
+        returned = f"shape {found} for {len(images)} images" if found else f"a {type(answer).__name__}"
+        raise InputError(f"the model must score {data.name}'s {len(data.classes)} classes, and returns {returned}")
+    return int(found[1])
+
+
+def _in_the_networks_order(data: Dataset, known: list[str] | None, scored: int) -> Dataset:
+    if known is None:
+        if data.alphabetical and scored != len(data.classes):  # a missing folder would shift the labels after it
+            raise InputError(f"the model scores {scored} classes, and {data.name} has {len(data.classes)}: {_IN_ORDER}")
+        return data
+    if known == list(data.classes):
+        return data
+    present = [data.classes[label] for label in torch.cat([data.train.labels, data.test.labels]).unique().tolist()]
+    if strangers := [name for name in present if name not in known]:
+        if data.alphabetical:
+            raise InputError(
+                f"{data.name} has the class {strangers[0]}, and the network knows {', '.join(known[:12])}"
+                f"{', ...' * (len(known) > 12)}. Train it again, or {_IN_ORDER}; others are then left out"
+            )
+        return data
+    labels = torch.tensor([known.index(name) if name in present else 0 for name in data.classes])
+    train, test = (Split(split.images, labels[split.labels]) for split in (data.train, data.test))
+    return replace(data, train=train, test=test, classes=known, alphabetical=False)
