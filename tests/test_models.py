@@ -49,3 +49,16 @@ def test_normalisation_is_inside():
 def test_inception_refuses_a_width_its_branches_cannot_take():
     with pytest.raises(rn.InputError, match="multiples of 1/16"):
         Architecture("inception_v3", 0.3)
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_each_is_a_plain_function_like_a_users_own(name):
+    torch.manual_seed(3)
+    plain = BUILDERS[name](width=0.125).state_dict()
+    torch.testing.assert_close(plain, Architecture(name, 0.125).build(3).state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("stored", [{"width": 1e6}, {"classes": 10**9}, {"std": (0, 0, 0)}, {"name": "os.system"}])
+def test_a_stored_architecture_is_checked_before_it_is_built(stored):
+    with pytest.raises(rn.InputError, match="model"):
+        Architecture(**{"name": "cnn"} | stored)

@@ -1,42 +1,60 @@
-"""A description of a network that is enough to build it again."""
+"""What a model is; and a description of one of ours that is enough to build it again."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Annotated, Any, Protocol
 
 import torch
+from pydantic import Field
 from torch import nn
 
-from robustnets.errors import InputError, require_choice
+from robustnets.models.cnn import cnn
 from robustnets.models.inception import inception_v3
-from robustnets.models.layers import Normalize
-from robustnets.models.plain import cnn, vgg16
+from robustnets.models.settings import ModelSettings
+from robustnets.models.stages import MEAN, STD
+from robustnets.models.vgg import vgg16
+from robustnets.quantities import Count, Number, Share
 from robustnets.seeds import torch_seeded
+
+
+class Model(Protocol):
+    """A class or function that builds a new network, from floats in [0, 1] to (N, classes) logits.
+
+    It draws the initial weights from torch's global generator, which is seeded for each replicate. Its arguments are
+    given on the command line, or by `functools.partial`.
+    """
+
+    def __call__(self) -> nn.Module: ...
+
 
 BUILDERS = {"cnn": cnn, "vgg16": vgg16, "inception_v3": inception_v3}
 _MARK = "robustnets_architecture"
 
 
+class _Limits(ModelSettings):
+    classes: Annotated[Count, Field(le=100_000)]
+    mean: Annotated[list[Share], Field(min_length=1, max_length=3)]
+    std: Annotated[list[Annotated[Number, Field(gt=0)]], Field(min_length=1, max_length=3)]
+
+
 @dataclass(frozen=True)
 class Architecture:
+    """One of our models with its arguments, as a stored file names it."""
+
     name: str
     width: float = 1.0
-    """Scales every layer's channels; 1.0 is the real size."""
     classes: int = 10
-    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
-    std: tuple[float, ...] = (0.25, 0.25, 0.25)
+    mean: tuple[float, ...] = MEAN
+    std: tuple[float, ...] = STD
 
     def __post_init__(self) -> None:
-        require_choice("model", self.name, BUILDERS)
-        # Branches are concatenated, so their channels must scale without rounding.
-        if self.name == "inception_v3" and (self.width * 16) % 1:
-            raise InputError(f"model.width={self.width}: inception_v3 takes multiples of 1/16, such as 0.25")
+        _Limits.parse(asdict(self), "model")
 
     def build(self, seed: int = 0) -> nn.Module:
         """A new network, initialised from `seed`. The global generator is left as found."""
         with torch_seeded(seed, torch.device("cpu")):
-            model = BUILDERS[self.name](self.width, self.classes, Normalize(self.mean, self.std))
-        setattr(model, _MARK, asdict(self))
-        return model
+            network = BUILDERS[self.name](self.width, self.classes, self.mean, self.std)
+        setattr(network, _MARK, asdict(self))
+        return network
 
 
 def architecture_of(model: nn.Module) -> dict[str, Any] | None:

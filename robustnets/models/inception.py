@@ -1,18 +1,24 @@
 """Inception v3 for 32x32 images, from torchvision's blocks."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
 from robustnets.models.layers import Normalize, scaled
+from robustnets.models.stages import MEAN, STD
 
 
-def inception_v3(width: float, classes: int, normalize: Normalize) -> nn.Module:
+def inception_v3(
+    width: float = 1.0, classes: int = 10, mean: Sequence[float] = MEAN, std: Sequence[float] = STD
+) -> nn.Module:
     """All 94 convolutions under torchvision's names, without the auxiliary head.
 
     The stem shrinks the image once instead of three times, so the blocks see grids of 15, 7 and 3.
     On smaller grids the outer weights of a kernel would meet only padding, and never learn.
+
+    Szegedy et al., "Rethinking the Inception Architecture for Computer Vision" (2016), https://arxiv.org/abs/1512.00567
     """
     from torchvision.models import inception
 
@@ -20,7 +26,7 @@ def inception_v3(width: float, classes: int, normalize: Normalize) -> nn.Module:
         return inception.BasicConv2d(scaled(before, width), scaled(after, width), **options)
 
     layers = OrderedDict(
-        normalize=normalize,
+        normalize=Normalize(mean, std),
         Conv2d_1a_3x3=inception.BasicConv2d(3, scaled(32, width), kernel_size=3, padding=1),
         Conv2d_2a_3x3=conv(32, 32, kernel_size=3, padding=1),
         Conv2d_2b_3x3=conv(32, 64, kernel_size=3, padding=1),
