@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from robustnets.data.dataset import Dataset as Dataset
+    from robustnets.data.dataset import Split as Split
     from robustnets.data.loading import load_dataset as load_dataset
     from robustnets.defense.ensemble import RandomEnsemble as RandomEnsemble
     from robustnets.defense.files import load_model as load_model
@@ -22,8 +24,10 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `--help` and serving never pay for the rest.
 _HOMES = {
+    "Dataset": "data.dataset",
     "InputError": "errors",
     "RandomEnsemble": "defense.ensemble",
+    "Split": "data.dataset",
     "Verdict": "evaluation.verdict",
     "compare": "distribution.comparison",
     "evaluate": "evaluation.evaluate",
