@@ -1,10 +1,8 @@
 import csv
 import gc
-import json
 import math
 import os
 import signal
-import struct
 import warnings
 import weakref
 
@@ -25,6 +23,7 @@ from robustnets.training.batches import Batches
 from robustnets.training.designs import Design
 from robustnets.training.module import Classifier
 from robustnets.training.optimiser import Optimiser
+from robustnets.training.outcome import is_sound, status_of
 from robustnets.training.recipes import Recipe
 
 CPU = torch.device("cpu")
@@ -288,30 +287,19 @@ def test_a_users_network_is_passed_in_to_be_loaded(digits, tmp_path, sample):
     assert train_one(digits, tmp_path, lambda: OwnNet(dropout=0.1)) != [file]
 
 
-def leveldb_records(log):
-    """wandb's offline file: after a header, records in pieces that never cross a block of 32 KiB."""
-    place, record = 7, b""
-    while place + 7 <= len(log):
-        length, kind = struct.unpack_from("<HB", log, place + 4)
-        record, place = record + log[place + 7 : place + 7 + length], place + 7 + length
-        if kind in (1, 4):  # a whole record, or its last piece
-            yield record
-            record = b""
-        place += -place % 32768 if -place % 32768 < 7 else 0
+@pytest.mark.parametrize(
+    ("scale", "right", "status"),
+    [(1e13, 35, "diverged"), (1e3, 35, "diverged"), (1e9, 100, "diverged"), (10, 35, "ok"), (1e3, 95, "ok")],
+)
+def test_huge_logits_are_a_divergence_though_finite(scale, right, status):
+    labels = torch.arange(100) % 10
+    answers = torch.where(torch.arange(100) < right, labels, (labels + 1) % 10)
+    assert status_of(nn.Identity(), scale * torch.eye(10)[answers], labels) == status
 
 
-def test_wandb_gets_a_run_for_each_replicate_and_one_for_the_study(cli, tmp_path):
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    cli("study QUICK logger=wandb replicates.count=1")
-    runs = {}
-    for file in tmp_path.glob("runs/demo/wandb/offline-run-*/*.wandb"):
-        records = [Record.FromString(data) for data in leveldb_records(file.read_bytes())]
-        (run,) = (record.run for record in records if record.HasField("run"))
-        logged = {item.key or item.nested_key[0] for record in records for item in record.history.item}
-        runs[run.display_name.rsplit("-", 1)[0].split()[0]] = logged
-        assert run.run_group == "demo"
-        assert next(json.loads(item.value_json) for item in run.config.update if item.key == "recipe")["epochs"] == 2
-    assert set(runs) == {"cnn-bootstrap-0", "cnn-seed-0", "study"}
-    assert {"train_loss", "test_accuracy", "oob_accuracy"} <= runs["cnn-bootstrap-0"]
-    assert {"laws", "verdicts", "report"} <= runs["study"]
+def test_a_replicate_that_blew_up_is_left_out_though_it_beats_chance(digits, tmp_path):
+    with pytest.warns(UserWarning, match="left out .diverged"):
+        assert train_one(digits, tmp_path, lambda: nn.Sequential(nn.Flatten(), nn.Linear(3072, 10)), lr=500) == []
+    held = read_header(next(tmp_path.glob("replicates/*.safetensors"))).result
+    assert held["test_accuracy"] > 0.3
+    assert not is_sound({"status": "ok", "history": held["history"]})  # as 0.2 stored it

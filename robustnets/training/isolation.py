@@ -1,0 +1,67 @@
+"""Running Lightning inside someone else's process: on one device, whatever a cluster's variables say."""
+
+import logging
+import signal
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities import rank_zero_only
+
+from robustnets.training.resuming import VerifiedCheckpoints
+
+
+@contextmanager
+def as_rank_zero() -> Iterator[None]:
+    """Lightning takes a rank from RANK, SLURM_PROCID and the like, and logs nothing unless it is 0."""
+    rank, rank_zero_only.rank = rank_zero_only.rank, 0
+    try:
+        yield
+    finally:
+        rank_zero_only.rank = rank
+
+
+@contextmanager
+def lone_trainer(device: torch.device, **options: Any) -> Iterator[lightning.Trainer]:
+    """A quiet Trainer for one process. SIGTERM ends the block with exit status 143, unless the caller handles it."""
+    with ExitStack() as stack:
+        stack.enter_context(as_rank_zero())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module="lightning")
+        for log in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric")):
+            stack.callback(log.setLevel, log.level)
+            log.setLevel(logging.ERROR)
+        if threading.current_thread() is threading.main_thread():  # after one Ctrl-C, Lightning ignores the rest
+            stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
+        trainer = lightning.Trainer(
+            accelerator=device.type,
+            devices=[device.index or 0] if device.type == "cuda" else 1,
+            plugins=[VerifiedCheckpoints(), _NoCluster()],
+            # Under Slurm, Lightning resumes from any hpc_ckpt_*.ckpt in this folder.
+            default_root_dir=stack.enter_context(tempfile.TemporaryDirectory()),
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            **options,
+        )
+        if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+            # Lightning would exit even so. submitit outlives SIGTERM, to requeue the job on the signal that follows.
+            trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+        try:
+            yield trainer
+        except SystemExit as stop:  # Lightning exits with 0 on SIGTERM, and with 1 on Ctrl-C
+            if trainer.received_sigterm:
+                raise SystemExit(128 + signal.SIGTERM) from None
+            if isinstance(stop.__context__, KeyboardInterrupt):
+                raise KeyboardInterrupt from None
+            raise
+
+
+class _NoCluster(LightningEnvironment):
+    def teardown(self) -> None:
+        """Lightning's own deletes WORLD_SIZE from the caller's environment."""

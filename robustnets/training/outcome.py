@@ -1,0 +1,51 @@
+"""What came of a training: accuracies, whether it failed, and the moments of its weights."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from robustnets.data.dataset import Split
+
+Status = Literal["ok", "diverged", "collapsed", "at chance"]
+
+# A training can blow up and stay finite. Either limit marks that, and a sound network is far below both.
+_DIVERGED_LOSS = 100  # nats: on average, the right class's probability underflows in float32
+_DIVERGED_SPAN = 1e6  # between an image's logits: float32 then resolves them only to a tenth of a nat
+_STANDARD_ERRORS = 3  # by which accuracy must beat always answering with the commonest class
+
+
+@torch.no_grad()
+def logits_of(network: nn.Module, split: Split, device: torch.device, layout: torch.memory_format) -> Tensor:
+    """(N, classes), on the CPU."""
+    batches = split.images.split(1024 if device.type == "cuda" else 128)
+    return torch.cat(
+        [network(images.to(device, torch.float32, memory_format=layout) / 255) for images in batches]
+    ).cpu()
+
+
+def accuracy(network: nn.Module, split: Split, device: torch.device, layout: torch.memory_format) -> float:
+    """The share of `split` that `network` classifies rightly, in the mode that it is in."""
+    return (logits_of(network, split, device, layout).argmax(1) == split.labels).double().mean().item()
+
+
+def status_of(network: nn.Module, logits: Tensor, labels: Tensor) -> Status:
+    """Whether a trained network diverged or stayed at chance, from its weights and its logits on the test set."""
+    # A class that a network rules out, with a logit of minus infinity, is no sign of divergence.
+    span = logits.amax(1) - logits.nan_to_num(neginf=math.inf).amin(1)
+    in_bounds = functional.cross_entropy(logits, labels) < _DIVERGED_LOSS and span.max() < _DIVERGED_SPAN
+    if not (in_bounds and all(tensor.isfinite().all() for tensor in network.state_dict().values())):
+        return "diverged"
+    chance = labels.bincount().max().item() / len(labels)
+    needed = chance + _STANDARD_ERRORS * math.sqrt(chance * (1 - chance) / len(labels))
+    return "ok" if (logits.argmax(1) == labels).double().mean() > needed else "at chance"
+
+
+def is_sound(result: Mapping[str, Any]) -> bool:
+    """Whether a stored training neither diverged, collapsed nor stayed at chance."""
+    # A record without a test loss was judged on finite weights alone, so its training loss must tell.
+    last = {} if "test_loss" in result else (result.get("history") or [{}])[-1]
+    return result.get("status", "ok") == "ok" and last.get("train_loss", 0) < _DIVERGED_LOSS
