@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from robustnets.evaluation.evaluate import evaluate as evaluate
     from robustnets.evaluation.evaluate import score as score
     from robustnets.evaluation.verdict import Verdict as Verdict
+    from robustnets.reports.frame import load_results as load_results
     from robustnets.reports.inspection import inspect as inspect
-    from robustnets.reports.results import load_results as load_results
     from robustnets.study.api import train as train
     from robustnets.training.designs import load_resample as load_resample
 
@@ -37,7 +37,7 @@ _HOMES = {
     "load_laws": "distribution.laws",
     "load_model": "defense.files",
     "load_resample": "training.designs",
-    "load_results": "reports.results",
+    "load_results": "reports.frame",
     "save_defense": "defense.files",
     "score": "evaluation.evaluate",
     "train": "study.api",

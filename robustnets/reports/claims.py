@@ -1,7 +1,7 @@
 """The source's four claims, each concluded from the results by a stated rule."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from robustnets.distribution.comparison import EQUIVALENT, MARGIN
 from robustnets.evaluation.estimates import Estimate, paired_difference
@@ -28,15 +28,15 @@ class Claim:
 
 
 def claims(studies: Sequence[Study]) -> list[Claim]:
-    current = [
-        Study(study.title, [result for result in study.results if not result.record.outdated]) for study in studies
-    ]
+    current = [replace(study, results=[one for one in study.results if not one.record.outdated]) for study in studies]
     return [_grows(current), _close(current), _loses_target(current), _resists(current)]
 
 
 def _grows(studies: Sequence[Study]) -> Claim:
     def training(study: Study) -> list[object]:
-        return [study.sound_replicates[0].settings[key] for key in ("data.name", "recipe.name", "recipe.adversary")]
+        return [study.origin.get(key) for key in ("train hash", "recipe.name", "recipe.adversary")] + [
+            value for key, value in study.origin.items() if key.startswith("recipe.objective")
+        ]
 
     models = trained(studies)
     pairs = [
@@ -133,18 +133,19 @@ def _by_threat(
     rule: str,
 ) -> Claim:
     """A case is a model, an eps and a threat. It holds if any defense meets the rule, and fails if all surely miss."""
-    cases: dict[tuple[str, float, str], list[Finding]] = {}
+    cases: dict[tuple[str, str, str], list[Finding]] = {}
     evidence = []
     for study in studies:
         for result in (result for result in study.verdicts if result.verdict.undefended and redraws_only(result)):
             verdict, parts = result.verdict, []
+            ball = f"{verdict.norm} eps {format_eps(verdict.eps)}"
             for threat in (threat for threat in threats if threat in verdict.difference()):
                 finding, gain = judge(result, threat)
-                cases.setdefault((study.title, verdict.eps, threat), []).append(finding)
+                cases.setdefault((study.title, ball, threat), []).append(finding)
                 parts.append(f"{threat} {100 * gain.value:+.1f} ({_FINDINGS[finding]})")
             defense = f"{result.settings['defense.name']} at {100 * served(result)['fraction']:g}%"
             assert result.clean_change
-            case = f"{study.title}, {defense}, eps {format_eps(verdict.eps)}"
+            case = f"{study.title}, {defense}, {ball}"
             evidence.append(f"{case}: clean {result.clean_change.in_points()}; {', '.join(parts)}.")
     findings = [True if any(found) else None if None in found else False for found in cases.values()]
     complete = {threat for _, _, threat in cases} == set(threats)

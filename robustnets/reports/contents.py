@@ -43,7 +43,9 @@ def report_blocks(studies: Sequence[Study]) -> Iterator[Block]:
         yield Block(study.title, 2)
         yield from _defense_blocks(study)
         for number, result in enumerate(study.headline_verdicts, 1):
-            yield from _verdict_blocks(result, f"{study.title} verdict {number}", number <= _OPEN_VERDICTS)
+            yield from _verdict_blocks(
+                result, f"{study.title} verdict {number}{result.older}", number <= _OPEN_VERDICTS
+            )
         yield from _law_blocks(study)
         if study.replicates:
             failed = [
@@ -73,13 +75,13 @@ def _defense_blocks(study: Study) -> Iterator[Block]:
         )
     for number, result in enumerate(of_kind(study.results, "defense"), 1):
         if table := tuning_table(result):
-            folded = f"What the search “{result.settings.get('defense.search', 'all')}” found on the tuning images"
+            folded = f"What the search “{result.settings.get('defense.search', 'all')}” found on the tuning images{result.older}"
             yield Block(table=table, folded=folded, name=f"{study.title} tuning {number}")
 
 
 def _verdict_blocks(result: Result, name: str, drawn: bool) -> Iterator[Block]:
     verdict, change = result.verdict, result.clean_change
-    text = f"{verdict.title}.{describe_base(result)}"
+    text = f"{verdict.title}; stored as {result.path.name}.{describe_base(result)}"
     if change:
         text += (
             f" On {len(change.per_image):,} clean images, the defense changes accuracy by {change.in_points()} points."
@@ -90,7 +92,7 @@ def _verdict_blocks(result: Result, name: str, drawn: bool) -> Iterator[Block]:
     ]
     charts = [figures.threat_chart(verdict), *([figures.curve_chart(verdict)] if verdict.curve else [])]
     yield Block(
-        f"Verdict: {describe_defense(result)}",
+        f"Verdict: {describe_defense(result)}{result.older}",
         text=text,
         warnings=warnings,
         charts=charts * drawn,
@@ -120,8 +122,8 @@ def _law_blocks(study: Study) -> Iterator[Block]:
     for source, result in study.laws.items():
         yield Block(
             table=tables.law_table(result),
-            folded=f"Laws of the {source} weights ({result.held['replicates']} networks)",
-            name=f"{study.title} {source} laws",
+            folded=f"Laws of the {source} weights ({result.held['replicates']} networks{result.older})",
+            name=f"{study.title} {source} laws{result.older}",
         )
     for result in study.comparisons:
         heading = " against ".join(result.settings["groups"]).capitalize()
@@ -132,12 +134,15 @@ def _law_blocks(study: Study) -> Iterator[Block]:
             charts=[figures.comparison_chart(result)],
             table=tables.comparison_table(result),
             folded="Each tensor",
-            name=f"{study.title} {heading}",
+            name=f"{study.title} {heading}{result.older}",
         )
     for result in of_kind(study.results, "variance")[-1:]:
         text = "The share of the variation between replicates' laws that is due to each."
         yield Block(
-            "Resample against seed", text=text, table=tables.variance_table(result), name=f"{study.title} variance"
+            f"Resample against seed{result.older}",
+            text=text,
+            table=tables.variance_table(result),
+            name=f"{study.title} variance",
         )
 
 

@@ -1,13 +1,14 @@
 """Defenses beside each other."""
 
 from collections.abc import Sequence
+from itertools import product
 
-from robustnets.evaluation.estimates import Estimate
 from robustnets.evaluation.request import THREATS
 from robustnets.quantities import format_eps
 from robustnets.reports.charts import Chart, Series
 from robustnets.reports.naming import describe_defense, describe_draws, short_name
 from robustnets.reports.results import Result
+from robustnets.reports.studies import grouped, told_apart
 from robustnets.reports.tables import Difference, Percent, Table
 
 
@@ -25,39 +26,39 @@ def tuning_table(defense: Result) -> Table:
 
 def defense_table(verdicts: Sequence[Result]) -> Table:
     """Each defense's gains on its own base."""
-    threats = dict.fromkeys(f"{threat}, points" for threat in reversed(THREATS))
-    return [
-        {"defense": short_name(result), "eps": format_eps(result.verdict.eps)}
-        | {"clean, points": Difference(change), **threats}
-        | {
-            f"{threat}, points": Difference(gain)
-            for threat, gain in result.verdict.difference().items()
-            if threat in result.verdict.threats
-        }
-        | {"what": describe_defense(result)}
+    labels = {
+        result: {"defense": short_name(result), "eps": _ball(result), "what": describe_defense(result)}
         for result in sorted(verdicts, key=lambda result: result.verdict.eps)
-        if (change := result.clean_change)
-    ]
+        if result.clean_change
+    }
+    rows = []
+    for result, row in told_apart(labels).items():
+        what, gains = row.pop("what"), result.verdict.difference() | {"clean": result.clean_change}
+        for name in ("clean", *reversed(THREATS)):
+            row[f"{name}, points"] = Difference(gain) if (gain := gains.get(name)) else None
+        rows.append(row | {"what": what})
+    return rows
 
 
 def frontier_charts(verdicts: Sequence[Result]) -> list[Chart]:
     """Clean against robust accuracy for each threat and ball, where there are defenses to compare."""
-    cases: dict[tuple[str, float, str], dict[str, list[Result]]] = {}
-    for result in verdicts:
-        verdict = result.verdict
-        for threat in (threat for threat, found in verdict.threats.items() if isinstance(found, Estimate)):
-            cases.setdefault((verdict.norm, verdict.eps, threat), {}).setdefault(short_name(result), []).append(result)
     names = list(dict.fromkeys(map(short_name, verdicts)))
-    return [
-        Chart(
-            f"{threat.capitalize()}, {norm} eps {format_eps(eps)}",
-            "clean accuracy, %",
-            f"{threat} accuracy at {format_eps(eps)}, %",
-            [_points(name, results, threat, names.index(name)) for name, results in case.items()],
-        )
-        for (norm, eps, threat), case in sorted(cases.items())
-        if sum(map(len, case.values())) > 2
-    ]
+    cases = grouped(
+        sorted(verdicts, key=lambda one: one.verdict.eps), lambda one: (_ball(one), one.verdict.images_digest)
+    )
+    charts = []
+    for ((ball, _), case), threat in product(cases.items(), sorted(THREATS)):
+        if len(ran := [result for result in case if threat in result.verdict.estimates]) > 2:
+            series = [
+                _points(name, group, threat, names.index(name)) for name, group in grouped(ran, short_name).items()
+            ]
+            title = f"{threat.capitalize()}, eps {ball}, {len(ran[0].verdict.clean.per_image)} images"
+            charts.append(Chart(title, "clean accuracy, %", f"{threat} accuracy at {ball}, %", series))
+    return charts
+
+
+def _ball(result: Result) -> str:
+    return format_eps(result.verdict.eps) + " (l2)" * (result.verdict.norm == "l2")
 
 
 def _points(name: str, results: Sequence[Result], threat: str, colour: int) -> Series:

@@ -14,26 +14,18 @@ from robustnets.reports.charts import Chart, Series
 from robustnets.reports.growth import MEASURES, by_layer, trained
 from robustnets.reports.naming import short_name
 from robustnets.reports.results import Result
-from robustnets.reports.studies import Study, shown, swept
+from robustnets.reports.studies import Study, shown, swept, told_apart
 
 _ACCURACY = "accuracy, %"
 
 
 def training_chart(study: Study) -> Chart:
     series = []
-    kinds: list[str] = []
-    for result in study.sound_replicates:
-        kind, history = result.settings["design.kind"], result.held["history"]
-        name, kinds = ("", kinds) if kind in kinds else (kind, [*kinds, kind])
-        series.append(
-            Series(
-                name,
-                [row["epoch"] for row in history],
-                [row["train_loss"] for row in history],
-                "curve",
-                kinds.index(kind),
-            )
-        )
+    for colour, (kind, group) in enumerate(study.kinds.items()):
+        histories = [result.held["history"] for result in group if result.held["status"] == "ok"]
+        for number, history in enumerate(histories):
+            epochs, losses = ([row[key] for row in history] for key in ("epoch", "train_loss"))
+            series.append(Series("" if number else kind, epochs, losses, "curve", colour))
     return Chart("Training loss of each replicate", "epoch", "loss", series)
 
 
@@ -55,14 +47,8 @@ def quantile_chart(tensor: str, laws: Mapping[str, dict[str, Any]]) -> Chart:
         Series(source, plot["law_quantiles"], plot["quantiles"], "points", colour)
         for colour, (source, plot) in enumerate(plots.items())
     ]
-    ends = (
-        [
-            pick(min(plot["quantiles"]) if pick is min else max(plot["quantiles"]) for plot in plots.values())
-            for pick in (min, max)
-        ]
-        if plots
-        else []
-    )
+    quantiles = [value for plot in plots.values() for value in plot["quantiles"]]
+    ends = [min(quantiles), max(quantiles)] if quantiles else []
     return Chart(
         f"{tensor}: Q-Q plot",
         "quantile of the law",
@@ -114,9 +100,12 @@ def curve_chart(verdict: Verdict) -> Chart:
 
 def sweep_chart(studies: Sequence[Study]) -> Chart | None:
     """Robust accuracy along the first numeric setting that varies, with a line for each value of the others."""
-    points = [(study, result) for study in studies for result in study.headline_verdicts]
+    points = [(study, result) for study in studies for result in study.headline_verdicts if not result.older]
     keys = [key for key in swept(studies) if key != "defense.name"]
     if len({short_name(result) for _, result in points}) > 1:  # different defenses are no line
+        return None
+    labels = {result: {key: result.settings.get(key) for key in keys} | {"": study.title} for study, result in points}
+    if not points or told_apart(labels) != labels:  # nor are verdicts that differ in more than their settings
         return None
     numeric = [key for key in keys if all(type(result.settings.get(key)) in (int, float) for _, result in points)]
     if not numeric:

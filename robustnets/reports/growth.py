@@ -25,9 +25,9 @@ class Mean:
 
 
 def by_layer(study: Study, measure: str) -> list[list[float]]:
-    """For each bootstrap replicate (or each of any kind, if there is none), `measure` of each weight tensor."""
-    sound = study.sound_replicates
-    chosen = [result for result in sound if result.settings["design.kind"] == "bootstrap"] or sound
+    """For each bootstrap replicate (or each of another kind, if there is none), `measure` of each weight tensor."""
+    sound = {kind: [one for one in group if one.held["status"] == "ok"] for kind, group in study.kinds.items()}
+    chosen = sound.get("bootstrap") or max(sound.values(), key=len)
     return [
         [
             layer["kurtosis"] if measure == "kurtosis" else layer["std"] / (layer["initial_std"] or math.inf)

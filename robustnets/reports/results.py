@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from robustnets.errors import InputError
 from robustnets.evaluation.estimates import Estimate, paired_difference
 from robustnets.evaluation.verdict import Verdict
 from robustnets.storage.records import FOLDERS, Record, read_header, read_record
 
-if TYPE_CHECKING:
-    import pandas
+# Weights are verified when they are used; reading them all here would take gigabytes.
+_READERS = {".json": lambda path: read_record(path)[0], ".safetensors": read_header}
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +35,16 @@ class Result:
         return dict(flattened(self.record.settings))
 
     @cached_property
+    def hashes(self) -> dict[str, str]:
+        """The start of each input's content hash, such as `test hash` for the test images and their labels."""
+        return {f"{role} hash": digest[:8] for role, digest in self.record.inputs.items()}
+
+    @property
+    def older(self) -> str:
+        """Words to add wherever it is shown, if a newer revision of the code would make it differently."""
+        return f", older revision {self.record.revision}" * self.record.outdated
+
+    @cached_property
     def verdict(self) -> Verdict:
         stored = self.held["verdict"]
         base = self.held.get("undefended")
@@ -54,15 +64,9 @@ def read_results(out: str | os.PathLike[str]) -> list[Result]:
     results = []
     for folder in dict.fromkeys(FOLDERS.values()):
         for path in sorted((root / folder).glob("[!.]*")):
-            # Weights are verified when they are used; reading them all here would take gigabytes.
-            record = (
-                read_record(path)[0]
-                if path.suffix == ".json"
-                else read_header(path)
-                if path.suffix == ".safetensors"
-                else None
-            )
+            record = _READERS[path.suffix](path) if path.suffix in _READERS else None
             if record:
+                record.context.pop("training_images", None)  # most of a record, and no report needs it
                 results.append(Result(path, record))
     if not results:
         raise InputError(f"nothing is finished under {root}; point out= at a study's folder")
@@ -73,41 +77,9 @@ def of_kind(results: Iterable[Result], kind: str) -> list[Result]:
     return [result for result in results if result.kind == kind]
 
 
-def load_results(out: str | os.PathLike[str]) -> "pandas.DataFrame":
-    """A row for each finished replicate, set of laws, comparison, defense and verdict; `kind` says which.
-
-    The columns are each one's headline figures, then its settings by their dotted names.
-    """
-    import pandas
-
-    rows = [
-        {"kind": result.kind, "file": str(result.path), "outdated": result.record.outdated}
-        | _headline(result)
-        | {"seconds": result.record.context.get("seconds")}
-        | result.settings
-        for result in read_results(out)
-    ]
-    return pandas.DataFrame(rows)
-
-
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
         if isinstance(value, Mapping):
             yield from flattened(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
-
-
-def _headline(result: Result) -> dict[str, Any]:
-    if result.kind != "verdict":
-        return {
-            key: result.held[key]
-            for key in ("status", "test_accuracy", "oob_accuracy", "p_value", "conclusion")
-            if key in result.held
-        }
-    verdict = result.verdict
-    gains = {f"{name}_gain": gain for name, gain in verdict.difference().items()} if verdict.undefended else {}
-    row: dict[str, Any] = {}
-    for name, found in (verdict.estimates | gains).items():
-        row |= {name: found.value, f"{name}_low": found.low, f"{name}_high": found.high}
-    return row | {"warnings": " ".join(verdict.warnings)}

@@ -1,21 +1,28 @@
 """Sorting results into studies, and naming them by what sets them apart."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import PureWindowsPath
+from typing import Any, TypeVar
 
 from robustnets.quantities import format_eps
 from robustnets.reports.results import Result, of_kind
 
-_LINEAGE = ("data", "model", "recipe", "precision", "seed", "checkpoint")
+_LINEAGE = ("data", "model", "normalize", "recipe", "precision", "seed", "checkpoint")
+
+Facts = Mapping[str, Any]
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Study:
-    """The results that stem from one model, trained one way on one data set."""
+    """The results that stem from one model, trained one way on one data set by one revision of the code."""
 
     title: str
     results: list[Result]
+    origin: Facts = field(default_factory=dict)
+    """The settings and hashes that they share."""
 
     @property
     def replicates(self) -> list[Result]:
@@ -27,16 +34,29 @@ class Study:
         return [result for result in self.replicates if result.held["status"] == "ok"]
 
     @property
+    def kinds(self) -> dict[str, list[Result]]:
+        """The replicates that may be averaged. Subsamples of two shares, for one, are two kinds."""
+        named = {}
+        for kind, group in grouped(self.replicates, lambda result: result.settings["design.kind"]).items():
+            designs = [{k: v for k, v in result.record.settings["design"].items() if k != "index"} for result in group]
+            keys = differing(designs)
+            named |= {
+                result: ", ".join([kind, *_spelt(design, keys)]) for result, design in zip(group, designs, strict=True)
+            }
+        return grouped(named, named.__getitem__)
+
+    @property
     def laws(self) -> dict[str, Result]:
-        """For each source, the layer laws fitted to the most replicates."""
+        """For each source, the newest revision's layer laws that were fitted to the most replicates."""
         found = [result for result in of_kind(self.results, "laws") if result.settings["law.scope"] == "layer"]
-        best = sorted(found, key=lambda result: (result.settings["law.family"] == "auto", result.held["replicates"]))
-        return dict(sorted({result.settings["law.source"]: result for result in best}.items()))
+        found.sort(key=lambda one: (one.record.revision, one.settings["law.family"] == "auto", one.held["replicates"]))
+        return dict(sorted({result.settings["law.source"]: result for result in found}.items()))
 
     @property
     def comparisons(self) -> list[Result]:
-        """For each pair of groups, the comparison of the most replicates."""
-        found = sorted(of_kind(self.results, "comparison"), key=lambda result: sum(result.held["sizes"]))
+        """For each pair of groups, the newest revision's comparison of the most replicates."""
+        found = of_kind(self.results, "comparison")
+        found.sort(key=lambda result: (result.record.revision, sum(result.held["sizes"])))
         return list({tuple(result.settings["groups"]): result for result in found}.values())
 
     @property
@@ -52,56 +72,113 @@ class Study:
 
 def studies_of(results: Sequence[Result]) -> list[Study]:
     """From the smallest model to the largest."""
-    groups: dict[str, list[Result]] = {}
-    for result in results:
-        groups.setdefault(repr(sorted(_lineage(result).items())), []).append(result)
-    ordered = sorted(groups.values(), key=lambda group: max(result.held.get("parameters", 0) for result in group))
-    lineages = [_lineage(group[0]) for group in ordered]
-    titles = []
-    for lineage in lineages:
-        alike = [other for other in lineages if _name(other) == _name(lineage)]
-        apart = [
-            key for key, value in lineage.items() if value is not None and any(one.get(key) != value for one in alike)
-        ]
-        titles.append(", ".join([_name(lineage), *(f"{key}={shown(key, lineage[key])}" for key in apart)]))
-    return [Study(title, group) for title, group in zip(titles, ordered, strict=True)]
+    origins = _origins(results)
+    groups = list(grouped(results, lambda result: repr(sorted(origins[result].items()))).values())
+    groups.sort(key=lambda group: max(result.held.get("parameters", 0) for result in group))
+    alike = grouped((origins[group[0]] for group in groups), _name)
+    studies = []
+    for group in groups:
+        name = _name(origin := origins[group[0]])
+        studies.append(Study(", ".join([name, *_spelt(origin, differing(alike[name]))]), group, origin))
+    return studies
 
 
 def swept(studies: Sequence[Study]) -> list[str]:
     """The settings of defenses and attacks that differ between the verdicts of any one study."""
     keys = []
     for study in studies:
-        settings = [_own_settings(result) for result in study.verdicts]
-        defended = [one for one in settings if one["defense.name"] != "none"]
-        for key in dict.fromkeys(key for one in settings for key in one):
-            # A defense's setting that is off is not stored.
-            off = key.startswith("defense.") and 0 < sum(key in one for one in defended) < len(defended)
-            if off or len({repr(one[key]) for one in settings if key in one}) > 1:
-                keys.append(key)
+        for group in grouped(study.verdicts, lambda result: result.record.revision).values():
+            defended = [result.settings for result in group if result.settings["defense.name"] != "none"]
+            keys += [key for key in differing(defended) if key.partition(".")[0] not in _LINEAGE]
+            everyone = [result.settings for result in group]
+            keys += [key for key in differing(everyone) if key.startswith("attack.")]
+        # Across revisions and beside a base, a setting that is not stored is no difference.
+        keys += [
+            key
+            for key in differing([result.settings for result in study.verdicts])
+            if len({repr(result.settings[key]) for result in study.verdicts if key in result.settings}) > 1
+        ]
     return list(dict.fromkeys(keys))
 
 
-def _own_settings(result: Result) -> dict[str, Any]:
-    """Those of a defense and its attack, without the ones of training."""
-    return {key: value for key, value in result.settings.items() if key.partition(".")[0] not in _LINEAGE}
+def told_apart(labels: Mapping[Result, Facts]) -> dict[Result, dict[str, Any]]:
+    """These labels, with as much more as it takes for no two to be alike: settings, then hashes, then files."""
+    told = {result: dict(label) for result, label in labels.items()}
+    further: list[Callable[[Result], Facts]] = [
+        lambda result: result.settings,
+        lambda result: result.hashes,
+        lambda result: {"file": result.path.name},
+    ]
+    for facts in further:
+        alike = grouped(told, lambda result: repr(told[result])).values()
+        keys = [key for group in alike for key in differing(list(map(facts, group)))]
+        for result, label in told.items():
+            label |= {key: shown(key, facts(result).get(key)) for key in keys}
+    return told
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def differing(facts: Sequence[Facts]) -> list[str]:
+    keys = dict.fromkeys(key for one in facts for key in one)
+    return [key for key in keys if len({repr(one.get(key)) for one in facts}) > 1]
 
 
 def shown(key: str, value: object) -> str:
     if isinstance(value, list):
         return f"[{','.join(shown(key, item) for item in value)}]"
     if isinstance(value, float):
-        return format_eps(value) if key.endswith(("eps", "curve")) else f"{value:g}"
+        return format_eps(value) if key.endswith(("eps", "curve")) else f"{value:.12g}"
     return "" if value is None else str(value)
 
 
-def _lineage(result: Result) -> dict[str, Any]:
-    # A user's checkpoint has one study, whichever data it is judged on.
-    groups = set(_LINEAGE) - {"data"} if "checkpoint" in result.settings else _LINEAGE
-    return {key: value for key, value in result.settings.items() if key.partition(".")[0] in groups}
+def _origins(results: Sequence[Result]) -> dict[Result, Facts]:
+    """A replicate's origin is its settings and its data's hashes. What was made from it has the same."""
+    by_digest = grouped(results, lambda result: result.record.digest)
+    origins: dict[Result, Facts] = {}
+
+    def replicate_behind(result: Result, depth: int = 0) -> Result | None:
+        if result.kind == "replicate":
+            return result
+        # The longest chain is a verdict, its defense, the retrained network, its laws and their replicate.
+        for role, digest in result.record.inputs.items() if depth < 5 and "checkpoint" not in result.settings else ():
+            name = PureWindowsPath(result.record.context.get("files", {}).get(role, "")).name  # either slash
+            for source in sorted(by_digest.get(digest, []), key=lambda one: one.path.name != name):
+                if role != "surrogate" and (found := replicate_behind(source, depth + 1)):
+                    return found
+        return None
+
+    for result in results:
+        if source := replicate_behind(result):
+            settings = {key: value for key, value in source.settings.items() if not key.startswith("design.")}
+            origins[result] = settings | source.hashes | {"revision": source.record.outdated and source.record.revision}
+
+    # A user's checkpoint has a study for each set of images that it is judged on. Its laws and defenses join the last.
+    judged_on: dict[str, Facts] = {}
+    for result in sorted(reversed(results), key=lambda result: result.kind != "verdict"):
+        if result not in origins:
+            lineage = {key: value for key, value in result.settings.items() if key.partition(".")[0] in _LINEAGE}
+            network = repr([lineage[key] for key in sorted(lineage) if not key.startswith("data.")])
+            if result.kind == "verdict":
+                origins[result] = lineage | {"images hash": result.hashes.get("images hash")}
+                judged_on.setdefault(network, origins[result])
+            else:
+                origins[result] = judged_on.get(network, lineage) if "checkpoint" in lineage else lineage
+    return origins
 
 
-def _name(lineage: dict[str, Any]) -> str:
-    width = lineage.get("model.width", 1)
-    details = [f"width {width:g}"] * (width != 1) + [lineage.get("data.name"), lineage.get("recipe.name")]
-    details.append(lineage.get("checkpoint") and f"checkpoint {lineage['checkpoint']}")
-    return f"{lineage['model.name']} ({', '.join(filter(None, details))})"
+def _spelt(facts: Facts, keys: Sequence[str]) -> list[str]:
+    return [f"{key}={shown(key, facts[key])}" for key in keys if facts.get(key) is not None and key != "revision"]
+
+
+def _name(origin: Facts) -> str:
+    width = origin.get("model.width", 1)
+    details = [f"width {shown('width', width)}"] * (width != 1) + [origin.get("data.name"), origin.get("recipe.name")]
+    details.append(origin.get("checkpoint") and f"checkpoint {origin['checkpoint']}")
+    details.append(origin.get("revision") and f"older revision {origin['revision']}")
+    return f"{origin['model.name']} ({', '.join(filter(None, details))})"

@@ -11,7 +11,7 @@ from robustnets.evaluation.verdict import Verdict
 from robustnets.quantities import format_eps
 from robustnets.reports.naming import describe_defense, short_name
 from robustnets.reports.results import Result
-from robustnets.reports.studies import Study, shown, swept
+from robustnets.reports.studies import Study, shown, swept, told_apart
 
 _MOST_SETTINGS = 5  # columns; beyond them, a defense is described in words
 
@@ -59,13 +59,8 @@ def as_numbers(table: Table) -> Table:
         rows.append({})
         for column, value in row.items():
             column = column.removesuffix(", points")
-            value = (
-                value.estimate
-                if isinstance(value, Difference)
-                else value.value
-                if isinstance(value, Percent)
-                else value
-            )
+            if isinstance(value, Difference | Percent):
+                value = value.estimate if isinstance(value, Difference) else value.value
             if isinstance(value, Estimate):
                 rows[-1] |= {column: value.value, f"{column} low": value.low, f"{column} high": value.high}
             else:
@@ -77,9 +72,8 @@ def accuracy_table(studies: Sequence[Study]) -> Table:
     """Each kind of replicate: the mean and standard deviation over the sound ones."""
     rows = []
     for study in studies:
-        for kind in dict.fromkeys(result.settings["design.kind"] for result in study.replicates):
-            group = [result.held for result in study.replicates if result.settings["design.kind"] == kind]
-            sound = [held for held in group if held["status"] == "ok"]
+        for kind, group in study.kinds.items():
+            sound = [result.held for result in group if result.held["status"] == "ok"]
             tests, bags = ([held[key] for held in sound if key in held] for key in ("test_accuracy", "oob_accuracy"))
             rows.append(
                 {
@@ -98,13 +92,14 @@ def accuracy_table(studies: Sequence[Study]) -> Table:
 def replicate_table(study: Study) -> Table:
     return [
         {
-            "replicate": f"{result.settings['design.kind']} {result.settings['design.index']}",
-            "status": result.held["status"] + ", older revision" * result.record.outdated,
+            "replicate": f"{kind} {result.settings['design.index']}",
+            "status": result.held["status"] + result.older,
             "test": Percent(result.held["test_accuracy"]),
             "out of bag": Percent(result.held["oob_accuracy"]) if "oob_accuracy" in result.held else None,
             "file": result.path.name,
         }
-        for result in study.replicates
+        for kind, group in study.kinds.items()
+        for result in group
     ]
 
 
@@ -155,7 +150,7 @@ def comparison_line(comparison: Result) -> str:
     counts = Counter(row["conclusion"] for row in held["rows"])
     test = "" if held["p_value"] is None else f" (p = {held['p_value']:.2g})"
     tensors = "; ".join(f"{conclusion}: {count}" for conclusion, count in counts.most_common())
-    groups = f"{held['sizes'][0]} {first} against {held['sizes'][1]} {second}"
+    groups = f"{held['sizes'][0]} {first} against {held['sizes'][1]} {second}{comparison.older}"
     return f"{groups}: {held['conclusion']}{test}. Tensors by conclusion: {tensors}."
 
 
@@ -226,32 +221,28 @@ def extras_table(verdict: Verdict) -> Table:
 
 def sweep_table(studies: Sequence[Study]) -> Table:
     """A row for each verdict, with the settings that differ among them."""
-    verdicts = [(study, result) for study in studies for result in study.verdicts]
     keys = list(dict.fromkeys(["defense.name", *swept(studies), "attack.eps"]))
     in_words = sum(key.startswith(("defense.", "law.")) for key in keys) > _MOST_SETTINGS
     keys = [key for key in keys if not in_words or key.startswith("attack.")]
+    labels = {
+        result: {"model": study.title if len(studies) > 1 else None}
+        | {"defense": short_name(result) if in_words else None}
+        | {key: shown(key, result.settings.get(key)) for key in keys}
+        | {"what": describe_defense(result) if in_words else None, "older": result.older}
+        for study in studies
+        for result in sorted(study.verdicts, key=_sweep_order)
+    }
     rows = []
-    for study, result in sorted(
-        verdicts,
-        key=lambda pair: (
-            studies.index(pair[0]),
-            pair[1].verdict.eps,
-            pair[1].settings["defense.name"] != "none",
-            pair[1].settings.get("defense.fraction", 0),
-        ),
-    ):
-        verdict = result.verdict
-        row: dict[str, Any] = {"model": study.title if len(studies) > 1 else None}
-        row["defense"] = short_name(result) if in_words else None
-        row |= {key: shown(key, result.settings.get(key)) for key in keys}
+    for result, row in told_apart(labels).items():
+        verdict, what = result.verdict, row.pop("what")
+        del row["older"]
         row |= {"clean": verdict.clean, "robust": verdict.robust}
         row["robust gain"] = Difference(verdict.difference()["robust"]) if verdict.undefended else None
         row |= {threat: verdict.estimates.get(threat) for threat in reversed(verdict.threats)}
-        row["notes"] = (
-            ", ".join(
-                filter(None, ["older revision" * result.record.outdated, "check failed" * bool(verdict.warnings)])
-            )
-            or None
-        )
-        rows.append(row | {"what": describe_defense(result) if in_words else None})
+        notes = [result.older.removeprefix(", "), "check failed" * bool(verdict.warnings)]
+        rows.append(row | {"notes": "; ".join(filter(None, notes)) or None, "what": what})
     return rows
+
+
+def _sweep_order(result: Result) -> tuple[float, bool, float]:
+    return result.verdict.eps, result.settings["defense.name"] != "none", result.settings.get("defense.fraction", 0)

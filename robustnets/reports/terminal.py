@@ -94,7 +94,7 @@ def _laws(study: Study, in_full: bool) -> None:
     for result in of_kind(study.results, "laws") if in_full else study.laws.values():
         laws = list(result.held["laws"].values())
         scope, source = result.settings["law.scope"], result.settings["law.source"]
-        say(f"\n{study.title}, {scope} laws of {source} weights: {tables.family_counts(laws)}")
+        say(f"\n{study.title}, {scope} laws of {source} weights{result.older}: {tables.family_counts(laws)}")
         if in_full and len(laws) <= _LONG:
             show(
                 [{key: value for key, value in row.items() if key != "parameters"} for row in tables.law_table(result)]

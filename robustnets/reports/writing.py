@@ -9,7 +9,7 @@ from pathlib import Path
 from robustnets.reports.contents import report_blocks
 from robustnets.reports.page import Block, render
 from robustnets.reports.results import Result
-from robustnets.reports.studies import studies_of
+from robustnets.reports.studies import grouped, studies_of
 from robustnets.reports.tables import Table, as_numbers, cell_text, columns_of
 from robustnets.storage.atomic import locked, write_atomic
 from robustnets.storage.records import content_hash
@@ -31,9 +31,9 @@ def write_report(results: Sequence[Result], out: Path, *, for_paper: bool = Fals
     page = out / "report.html"
     with locked(page):
         write_atomic(page, render("robustnets study", "; ".join(study.title for study in studies), blocks).encode())
-        for block in blocks:
-            if block.name:
-                _export(block, out, for_paper)
+        for name, alike in grouped((block for block in blocks if block.name), _file_name).items():
+            for number, block in enumerate(alike, 1):  # titles may differ only in what a file's name cannot hold
+                _export(block, name + f"-{number}" * (len(alike) > 1), out, for_paper)
     return page
 
 
@@ -74,9 +74,12 @@ def to_latex(table: Table) -> str:
     )
 
 
-def _export(block: Block, out: Path, for_paper: bool) -> None:
-    name = re.sub(r"[^a-z0-9_]+", "-", block.name.lower()).strip("-")
-    name = name if len(name) < 150 else f"{name[:100]}-{content_hash(name)[:8]}"
+def _file_name(block: Block) -> str:
+    name = re.sub(r"\W+", "-", block.name.lower()).strip("-")
+    return name if len(name.encode()) < 150 else f"{name[:50]}-{content_hash(name)[:8]}"
+
+
+def _export(block: Block, name: str, out: Path, for_paper: bool) -> None:
     if block.table:
         write_atomic(out / "tables" / f"{name}.csv", to_csv(block.table).encode())
         write_atomic(out / "tables" / f"{name}.tex", to_latex(block.table).encode())
