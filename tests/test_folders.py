@@ -83,6 +83,21 @@ def test_numbered_folders_have_their_numbers(tmp_path):
     assert labels_of(data.test) == {number: number for number in (0, 1, 2, 5, 10, 11)} and len(data.classes) == 13
 
 
+def test_a_checkpoint_that_sorted_numbered_folders_as_text_is_noticed(tmp_path):
+    class Reader(nn.Module):
+        def forward(self, images):
+            return -(255 * images[:, 0, 0, :1] - torch.tensor(order)).abs()
+
+    for number in range(12):
+        put(tmp_path / "val" / str(number), [number])
+    order = list(range(12))
+    assert labels_of(matched(load(tmp_path), Reader(), trained=True).test)[10] == 10
+    order.sort(key=str)
+    with pytest.raises(rn.InputError, match=r"data\.classes=\[0,1,10,11,2,"):
+        matched(load(tmp_path), Reader(), trained=True)
+    assert labels_of(matched(load(tmp_path, classes=order), Reader(), trained=True).test)[10] == 2
+
+
 def test_an_emptied_class_moves_no_label_and_a_renamed_link_does(tmp_path):
     for number, name in enumerate(("ant", "bee", "cat")):
         put(tmp_path / "store" / name, [number] * (name != "bee"))

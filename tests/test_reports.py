@@ -10,10 +10,10 @@ import torch
 import robustnets as rn
 from robustnets.evaluation.estimates import estimate_accuracy
 from robustnets.reports.claims import claims
-from robustnets.reports.results import Result
+from robustnets.reports.results import Result, read_results
 from robustnets.reports.studies import Study
-from robustnets.reports.writing import to_csv, to_latex
-from robustnets.storage.records import REVISIONS, Record
+from robustnets.reports.writing import to_csv, to_latex, write_report
+from robustnets.storage.records import FOLDERS, REVISIONS, Record, read_header, write_record
 
 
 @pytest.fixture
@@ -73,24 +73,11 @@ def verdict_result(clean, **threats):
             name: estimate_accuracy([1] * right + [0] * (1000 - right))
             for name, right in {"clean": clean, **threats}.items()
         }
-        verdict = rn.Verdict(
-            found["clean"],
-            found["whitebox"],
-            {t: found[t] for t in threats},
-            {},
-            [],
-            [],
-            0.03,
-            "linf",
-            0,
-            True,
-            10,
-            "",
-            0,
-            0,
-            0,
-        )
-        return {"verdict": verdict.to_stored(), "clean": asdict(found["clean"])}
+        verdict = {name: asdict(found[key]) for name, key in (("clean", "clean"), ("robust", "whitebox"))}
+        verdict |= {"threats": {name: asdict(found[name]) for name in threats}, "eps": 0.03, "norm": "linf"}
+        verdict |= {"graybox": {}, "resubmitted": {}, "attacks": [], "warnings": [], "curve": [], "images_digest": ""}
+        verdict |= {"seed": 0, "random": True, "draws": 10, "seconds": 0, "queries": 0, "gradients": 0}
+        return {"verdict": verdict, "clean": asdict(found["clean"])}
 
     held = stored(clean, threats) | {"undefended": stored(800, dict.fromkeys(threats, 0))}
     return Result(
@@ -111,3 +98,67 @@ def verdict_result(clean, **threats):
 def test_claims_follow_their_rules(clean, query, others, expected):
     result = verdict_result(clean, query=query, transfer=others, graybox=others, whitebox=others)
     assert [claim.conclusion for claim in claims([Study("a model", [result])])] == ["undecided", "undecided", *expected]
+
+
+LINEAGE = {"model": {"name": "cnn"}, "data": {"name": "pics"}}
+
+
+def store(out, kind, held, settings, inputs):
+    """Writes a result, and returns its digest."""
+    path = out / FOLDERS[kind] / f"{len(list(out.glob('*/*')))}.{'json' if kind == 'verdict' else 'safetensors'}"
+    write_record(path, Record(kind, held, LINEAGE | settings, inputs, {"finished": path.stem.zfill(3)}))
+    return read_header(path).digest
+
+
+def store_replicate(out, accuracy, test="a", **design):
+    held = {"status": "ok", "test_accuracy": accuracy, "history": [], "layers": {}, "parameters": 1}
+    return store(
+        out, "replicate", held, {"design": {"kind": "seed", "index": 0} | design}, {"train": "t", "test": test}
+    )
+
+
+def store_verdict(out, right, inputs, stored=(), **settings):
+    held = verdict_result(800, whitebox=right).held
+    held["verdict"] |= dict(stored)
+    defense = {"name": "plain", "layers": 1, "fraction": 0.05, "members": 3, "combine": "mean"}
+    store(out, "verdict", held, {"defense": defense, "attack": {"eps": 0.03}} | settings, inputs)
+
+
+def exported(out, name):
+    write_report(read_results(out), out)
+    return list(csv.DictReader(io.StringIO((out / "tables" / f"{name}.csv").read_text())))
+
+
+def test_replicates_of_other_data_designs_or_revisions_are_never_averaged(tmp_path, monkeypatch):
+    first = [store_replicate(tmp_path, accuracy, index=index) for index, accuracy in enumerate((0.5, 0.6))]
+    corrected = store_replicate(tmp_path, 0.9, test="b")
+    for accuracy, share in ((0.3, 0.1), (0.4, 0.5)):
+        store_replicate(tmp_path, accuracy, kind="subsample", share=share)
+    store_verdict(tmp_path, 100, {"model": first[0], "images": "a"})
+    store_verdict(tmp_path, 200, {"model": corrected, "images": "b"})
+    monkeypatch.setitem(REVISIONS, "replicate", REVISIONS["replicate"] + 1)
+    store_replicate(tmp_path, 0.7)
+
+    rows = exported(tmp_path, "accuracy")
+    assert sorted(float(row["test"]) for row in rows) == pytest.approx([0.3, 0.4, 0.55, 0.7, 0.9])
+    assert len({(row["model"], row["kind"]) for row in rows}) == 5
+    assert [row["test"] for row in rows if "older revision" not in row["model"]] == ["0.7"]
+    studies = rn.load_results(tmp_path).groupby("study")
+    assert sorted(studies[["test_accuracy", "robust"]].max().dropna().values.tolist()) == [[0.6, 0.1], [0.9, 0.2]]
+
+
+@pytest.mark.parametrize(
+    ("change", "shown"),
+    [
+        ({"data": {"name": "digits"}}, "digits"),
+        ({"inputs": {"images": "corrected"}}, "correcte"),
+        ({"inputs": {"images": "a", "surrogate": "another"}}, "another"),
+        ({"attack": {"eps": 0.03, "method": {"_target_": "mine.Attack"}}}, "mine.Attack"),
+        ({"attack": {"eps": 0.030000001}}, ".json"),
+    ],
+)
+def test_no_two_verdicts_look_alike(tmp_path, change, shown):
+    store_verdict(tmp_path, 100, {"images": "a"}, checkpoint="c")
+    store_verdict(tmp_path, 100, **{"inputs": {"images": "a"}, "checkpoint": "c"} | change)
+    first, second = exported(tmp_path, "verdicts")
+    assert first != second and shown in str(second.values())

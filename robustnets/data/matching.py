@@ -3,13 +3,14 @@
 from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from robustnets.data.dataset import Dataset, Split
 from robustnets.data.seen import classes_of
 from robustnets.errors import InputError, first_line
 from robustnets.hardware import device_of, eval_mode
 
+_SAMPLE = 64  # images that show in which order a network has numbered classes
 _IN_ORDER = "set data.classes=[...] to the folders' names in the network's order"
 
 
@@ -27,34 +28,53 @@ def matched(data: Dataset, network: nn.Module, trained: bool) -> Dataset:
         data = data.native().with_train_images(len(data.train))
         scored = _classes_scored(network, data)
     if trained:
-        data = _in_the_networks_order(data, classes_of(network, data.test.images.shape[-1]), scored)
+        if known := classes_of(network, data.test.images.shape[-1]):
+            data = _relabelled(data, known)
+        else:
+            _refuse_another_order(data, network, scored)
     if scored < len(data.classes):
         hint = f"; if {data.name} is a folder whose classes are numbered otherwise, {_IN_ORDER}" * trained
         raise InputError(f"the model must score {data.name}'s {len(data.classes)} classes, and scores {scored}{hint}")
     return data
 
 
+def _scores(network: nn.Module, images: Tensor) -> Tensor:
+    with torch.no_grad(), eval_mode(network):
+        answer = network(images.to(device_of(network, images.device)) / 255)
+    return getattr(answer, "logits", answer)
+
+
 def _classes_scored(network: nn.Module, data: Dataset) -> int:
     images = (data.test if len(data.test) else data.train).images[:2]
     try:
-        with torch.no_grad(), eval_mode(network):
-            answer = network(images.to(device_of(network, images.device)) / 255)
+        answer = _scores(network, images)
     except (RuntimeError, ValueError, AssertionError) as error:
         shape = "x".join(map(str, images.shape[1:]))
         given = f"{data.name}'s images ({shape}; see data.channels and data.size)"
         raise InputError(f"the model cannot take {given}: {first_line(error)}") from None
-    found = tuple(getattr(getattr(answer, "logits", answer), "shape", ()))
+    found = tuple(getattr(answer, "shape", ()))
     if len(found) != 2 or found[0] != len(images):
         returned = f"shape {found} for {len(images)} images" if found else f"a {type(answer).__name__}"
         raise InputError(f"the model must score {data.name}'s {len(data.classes)} classes, and returns {returned}")
     return int(found[1])
 
 
-def _in_the_networks_order(data: Dataset, known: list[str] | None, scored: int) -> Dataset:
-    if known is None:
-        if data.alphabetical and scored != len(data.classes):  # a missing folder would shift the labels after it
-            raise InputError(f"the model scores {scored} classes, and {data.name} has {len(data.classes)}: {_IN_ORDER}")
-        return data
+def _refuse_another_order(data: Dataset, network: nn.Module, scored: int) -> None:
+    """For a network that does not know its classes' names."""
+    if data.alphabetical and scored != len(data.classes):  # a missing folder would shift the labels after it
+        raise InputError(f"the model scores {scored} classes, and {data.name} has {len(data.classes)}: {_IN_ORDER}")
+    as_text = sorted(data.classes)
+    if all(map(str.isdecimal, as_text)) and as_text != list(data.classes) and len(sample := data.test[:_SAMPLE]):
+        answers = _scores(network, sample.images).argmax(1).cpu()
+        text_labels = torch.tensor([as_text.index(name) for name in data.classes])[sample.labels]
+        if (answers == text_labels).sum() > 2 * (answers == sample.labels).sum() + len(sample) / 4:
+            raise InputError(
+                f"the model numbers {data.name}'s classes as torchvision's ImageFolder does, with 10 before 2: "
+                f"set data.classes=[{','.join(as_text)}]"
+            )
+
+
+def _relabelled(data: Dataset, known: list[str]) -> Dataset:
     if known == list(data.classes):
         return data
     present = [data.classes[label] for label in torch.cat([data.train.labels, data.test.labels]).unique().tolist()]

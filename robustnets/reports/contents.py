@@ -34,8 +34,9 @@ def report_blocks(studies: Sequence[Study]) -> Iterator[Block]:
             table=tables.sweep_table(studies),
             name="verdicts",
         )
+    if accuracies := tables.accuracy_table(studies):
+        yield Block("Accuracy", 2, table=accuracies, name="accuracy")
     if trained(studies):
-        yield Block("Accuracy", 2, table=tables.accuracy_table(studies), name="accuracy")
         charts = [figures.growth_chart(studies, measure) for measure in MEASURES]
         text = "The table gives the median weight tensor, as a mean over bootstrap replicates with a 97.5% interval."
         yield Block("Model size", 2, text, charts=charts, table=growth_table(studies), name="model size")
@@ -75,7 +76,8 @@ def _defense_blocks(study: Study) -> Iterator[Block]:
         )
     for number, result in enumerate(of_kind(study.results, "defense"), 1):
         if table := tuning_table(result):
-            folded = f"What the search “{result.settings.get('defense.search', 'all')}” found on the tuning images{result.older}"
+            search = result.settings.get("defense.search", "all")
+            folded = f"What the search “{search}” found on the tuning images{result.older}"
             yield Block(table=table, folded=folded, name=f"{study.title} tuning {number}")
 
 

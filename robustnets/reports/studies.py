@@ -158,17 +158,16 @@ def _origins(results: Sequence[Result]) -> dict[Result, Facts]:
             settings = {key: value for key, value in source.settings.items() if not key.startswith("design.")}
             origins[result] = settings | source.hashes | {"revision": source.record.outdated and source.record.revision}
 
-    # A user's checkpoint has a study for each set of images that it is judged on. Its laws and defenses join the last.
-    judged_on: dict[str, Facts] = {}
-    for result in sorted(reversed(results), key=lambda result: result.kind != "verdict"):
+    # A user's checkpoint has a study for each set of images that it is judged on, which its defenses and laws join.
+    inherited: dict[str, Facts] = {}
+    for result in reversed(results):
         if result not in origins:
             lineage = {key: value for key, value in result.settings.items() if key.partition(".")[0] in _LINEAGE}
-            network = repr([lineage[key] for key in sorted(lineage) if not key.startswith("data.")])
             if result.kind == "verdict":
                 origins[result] = lineage | {"images hash": result.hashes.get("images hash")}
-                judged_on.setdefault(network, origins[result])
             else:
-                origins[result] = judged_on.get(network, lineage) if "checkpoint" in lineage else lineage
+                origins[result] = inherited.get(result.record.digest, lineage)
+            inherited |= dict.fromkeys(result.record.inputs.values(), origins[result])
     return origins
 
 
