@@ -58,7 +58,9 @@ class Checked(BaseModel):
     under it the help.
     """
 
-    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", protected_namespaces=(), use_attribute_docstrings=True, validate_default=True
+    )
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], group: str = "") -> Self:

@@ -60,7 +60,9 @@ def checked_jobs(verb: str, overrides: list[str], sweep: bool) -> tuple[list[str
         if (count := prod(map(len, choices))) > MOST_JOBS:
             raise InputError(f"this sweep has {count} jobs, and the limit is {MOST_JOBS}")
         jobs = [[*job, *implied] for job in product(*choices)]
-        return overrides + implied, [(job, to_settings(_compose(job))) for job in jobs]
+        # Slurm's nodes have GPUs that the machine which plans and submits the jobs may lack.
+        here = {"device": "auto"} if "Slurm" in first.hydra.launcher._target_ else {}
+        return overrides + implied, [(job, to_settings(_compose(job)).model_copy(update=here)) for job in jobs]
 
 
 def _implied_by_checkpoint(verb: str, keys: set[str]) -> list[str]:

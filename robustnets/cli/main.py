@@ -61,7 +61,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             require_choice("verb", verb, VERBS)
             from robustnets.cli.launch import launch
 
-            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # submitit ignores it, and requeues on the next
+                signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
             launch(verb, rest)
 
 

@@ -16,7 +16,7 @@ from robustnets.hardware import describe, keep_freed_memory
 from robustnets.reports import terminal
 from robustnets.reports.results import Result, read_results
 from robustnets.reports.writing import write_report
-from robustnets.study.factory import Factory, factory_for
+from robustnets.study.factory import Factory
 from robustnets.study.plan import Plan
 from robustnets.study.settings import CustomModel, Settings
 from robustnets.study.steps import Step, run_steps
@@ -87,6 +87,12 @@ def _print_plan(steps: list[Step]) -> None:
         kinds = Counter(step.kind for step in steps if step.done == done and (not done or step.record))
         counts = [f"{count} {_NOUNS.get(kind, kind + '{}').format('s' * (count > 1))}" for kind, count in kinds.items()]
         terminal.say(f"{heading}: {', '.join(counts) or 'nothing'}")
+    alike: dict[str, list[Step]] = {}
+    for step in steps:
+        if not step.done and (reason := step.reason):
+            alike.setdefault(reason, []).append(step)
+    for reason, (step, *others) in alike.items():
+        terminal.say(f"  {step.label}{f' and {len(others)} more' * bool(others)}: one is stored, but {reason}")
 
 
 def _workspace(settings: Settings) -> Workspace:
@@ -111,4 +117,4 @@ def _factory(custom: CustomModel) -> Factory:
         except InstantiationException as error:
             raise InputError(f"{custom.target} failed: {first_line(error.__cause__ or error)}") from None
 
-    return factory_for(build, target)
+    return Factory(build, target, custom.model_extra or {})

@@ -39,6 +39,7 @@ FOLDERS = {
 """Where each kind lives under `out`."""
 
 _HEADER = "robustnets"
+_TORCH_FILES = (b"PK\x03\x04", b"\x80")  # how a zip archive and a pickle begin
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,11 @@ def content_hash(plain: object, tensors: Mapping[str, Tensor] | None = None) -> 
 
 def write_record(path: Path, record: Record, tensors: Mapping[str, Tensor] | None = None) -> None:
     """Write a `.json` record, or any other name as safetensors."""
+    path = path.expanduser()
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; name a file in it that ends in .safetensors")
+    if tensors and path.suffix == ".json":
+        raise InputError(f"{path}: JSON cannot hold tensors; use a name that ends in .safetensors")
     # Copies, because safetensors refuses tied weights and other memory formats.
     own = {
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
@@ -90,10 +96,16 @@ def write_record(path: Path, record: Record, tensors: Mapping[str, Tensor] | Non
 
 
 def read_header(path: Path) -> Record | None:
-    """The record alone, unverified; None for a safetensors file that is not ours."""
+    """The record alone, unverified; None for a file that is not ours."""
+    path = path.expanduser()
+    with path.open("rb") as file:
+        if file.read(4).startswith(_TORCH_FILES) and not file.read(5).endswith(b"{"):
+            return None
     try:
         if path.suffix == ".json":
             fields = json.loads(path.read_bytes())
+            if not (isinstance(fields, dict) and {"format", "kind"} <= fields.keys()):
+                return None
         else:
             with safetensors.safe_open(path, "pt") as file:
                 text = (file.metadata() or {}).get(_HEADER)
@@ -109,6 +121,7 @@ def read_header(path: Path) -> Record | None:
 
 def read_record(path: Path) -> tuple[Record, dict[str, Tensor]]:
     """The record and its tensors, checked against their content hash."""
+    path = path.expanduser()
     if not path.is_file():
         raise InputError(f"no such file: {path}")
     record = read_header(path)

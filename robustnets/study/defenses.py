@@ -8,6 +8,7 @@ from robustnets.defense.committee import Committee
 from robustnets.defense.ensemble import RandomEnsemble
 from robustnets.defense.files import write_model
 from robustnets.distribution.laws import load_laws
+from robustnets.study.keys import keyed
 from robustnets.study.replicates import require_sound
 from robustnets.study.settings import DefenseSettings
 from robustnets.study.steps import Finish, Given, Step
@@ -36,9 +37,9 @@ def named_step(
     space: Workspace, lineage: dict[str, Any], inputs: Mapping[str, Step | Given], make: Callable[[Path, Finish], None]
 ) -> Step:
     defense = space.defense
-    keyed = lineage | {"defense": defense.model_dump(mode="json", exclude_defaults=True)}
+    recorded = lineage | {"defense": keyed("defense", defense)}
     label = f"{lineage['model']['name']} {defense.name} defense"
-    return Step("defense", label, space.settings.out, keyed, inputs, make, lambda: 1)
+    return Step("defense", label, space.settings.out, recorded, inputs, make, lambda: 1)
 
 
 def build_defense(

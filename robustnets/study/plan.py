@@ -200,6 +200,7 @@ class Plan:
         lineage = {
             key: value for key, value in (record.settings if record else {}).items() if key in ("model", "recipe")
         }
-        if self.space.factory or "model" not in lineage:
-            lineage["model"] = self.space.model_settings if self.space.factory else {"name": "checkpoint"}
+        if self.space.factory:
+            lineage["model"] = self.space.described(lambda: self.space.load(path, "cpu"))
+        lineage.setdefault("model", {"name": "checkpoint"})
         return lineage | {"checkpoint": content_hash([given.digest for given in self._checkpoints])[:8]}

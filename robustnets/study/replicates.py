@@ -10,6 +10,7 @@ from robustnets.defense.files import write_model
 from robustnets.errors import InputError
 from robustnets.progress import progress_bar
 from robustnets.storage.checkpoints import read_network
+from robustnets.study.keys import keyed
 from robustnets.study.steps import Finish, Given, Step
 from robustnets.study.workspace import Workspace
 from robustnets.training.designs import Design
@@ -23,7 +24,7 @@ def training_settings(space: Workspace) -> dict[str, Any]:
     return {
         "data": {"name": space.data.name, "train_images": len(space.data.train), "mirror": space.data.mirror},
         "model": space.model_settings,
-        "recipe": settings.recipe.model_dump(exclude_defaults=True),
+        "recipe": keyed("recipe", settings.recipe),
         "precision": settings.precision,
         "seed": settings.seed,
     }
@@ -38,13 +39,13 @@ def replicate_step(space: Workspace, kind: str, index: int) -> Step:
         base=settings.defense.base if kind == "paired" else None,
         share=settings.replicates.share if kind == "subsample" else None,
     )
-    keyed = training_settings(space) | {"design": asdict(design)}
+    recorded = training_settings(space) | {"design": asdict(design)}
     label = f"{space.model_name} {kind} {index}"
 
     def make(path: Path, finish: Finish) -> None:
         network = space.build(design.init_seed)
         initial = _moments(network)
-        result = run_training(space, network, design, settings.recipe, path, label, keyed)
+        result = run_training(space, network, design, settings.recipe, path, label, recorded)
         layers = {name: moments | {"initial_std": initial[name]["std"]} for name, moments in _moments(network).items()}
         size = sum(parameter.numel() for parameter in network.parameters())
         write_model(
@@ -53,18 +54,26 @@ def replicate_step(space: Workspace, kind: str, index: int) -> Step:
         path.with_suffix(".ckpt").unlink(missing_ok=True)
 
     inputs = {"train": Given(data.train.digest), "test": Given(data.test.digest)}
-    return Step("replicate", label, settings.out, keyed, inputs, make, lambda: training_seconds(space, settings.recipe))
+    return Step(
+        "replicate", label, settings.out, recorded, inputs, make, lambda: training_seconds(space, settings.recipe)
+    )
 
 
 def run_training(
-    space: Workspace, network: nn.Module, design: Design, recipe: Recipe, path: Path, label: str, keyed: dict[str, Any]
+    space: Workspace,
+    network: nn.Module,
+    design: Design,
+    recipe: Recipe,
+    path: Path,
+    label: str,
+    recorded: dict[str, Any],
 ) -> dict[str, Any]:
     """Train `network` in place for the step that writes `path`, going on from the `.ckpt` beside it."""
     from robustnets.training.fit import fit
 
     settings = space.settings
     with (
-        replicate_logger(settings.logger, settings.out, path.stem, keyed) as logger,
+        replicate_logger(settings.logger, settings.out, path.stem, recorded) as logger,
         progress_bar(label, show=space.show_progress) as advance,
     ):
         return fit(

@@ -9,6 +9,7 @@ from torch import nn
 from robustnets.defense.files import write_model
 from robustnets.defense.variant import Variant
 from robustnets.distribution.laws import load_laws
+from robustnets.study.keys import keyed
 from robustnets.study.replicates import require_sound, run_training, training_seconds
 from robustnets.study.settings import DefenseSettings
 from robustnets.study.steps import Finish, Given, Step
@@ -26,8 +27,12 @@ def retraining_step(
     variant = defense.variant.model_copy(update={"shift": 0, "mirror": False})
     variant = variant if variant.changes else Variant(layers=1, fraction=0)
     is_control = not variant.changes and defense.adversary is None
-    training = {"recipe": recipe.model_dump(), "draws": variant.model_dump(mode="json"), "is_control": is_control}
-    keyed = lineage | {"retraining": training | {"precision": settings.precision, "seed": settings.seed}}
+    training = {
+        "recipe": keyed("retraining.recipe", recipe),
+        "draws": keyed("retraining.draws", variant),
+        "is_control": is_control,
+    }
+    recorded = lineage | {"retraining": training | {"precision": settings.precision, "seed": settings.seed}}
     how = ["with draws"] * variant.changes + [f"against {recipe.adversary}"] * bool(recipe.attack_steps)
     label = " ".join([lineage["model"]["name"], "retrained", *how])
 
@@ -35,7 +40,7 @@ def retraining_step(
         require_sound(base)
         network = space.load(base.path)
         learner = Members(network, load_laws(laws.path) if laws else {}, variant) if variant.changes else network
-        result = run_training(space, learner, Design("retrained", 0, settings.seed), recipe, path, label, keyed)
+        result = run_training(space, learner, Design("retrained", 0, settings.seed), recipe, path, label, recorded)
         if is_control and _tuning_accuracy(space, before := space.load(base.path)) > _tuning_accuracy(space, network):
             # A defense must not look good beside a base that more training has spoilt.
             network, result = before, {"status": "ok", "kept_base": True}
@@ -44,7 +49,7 @@ def retraining_step(
 
     inputs = {"base": base, "train": Given(data.train.digest), "test": Given(data.test.digest)}
     inputs |= {"laws": laws} if laws else {}
-    return Step("retrained", label, settings.out, keyed, inputs, make, lambda: training_seconds(space, recipe))
+    return Step("retrained", label, settings.out, recorded, inputs, make, lambda: training_seconds(space, recipe))
 
 
 def _tuning_accuracy(space: Workspace, network: nn.Module) -> float:

@@ -11,8 +11,10 @@ from typing import Any
 
 from filelock import Timeout
 
+from robustnets.errors import InputError
 from robustnets.storage.atomic import locked
-from robustnets.storage.records import FOLDERS, REVISIONS, Record, content_hash, read_record
+from robustnets.storage.records import FOLDERS, Record, content_hash, read_header, read_record
+from robustnets.study.keys import KEY_LENGTH, differences, key_of
 
 Finish = Callable[[dict[str, Any]], Record]
 """Makes a step's record from its result."""
@@ -24,6 +26,7 @@ class Given:
 
     digest: str
     path: Path | None = None
+    stored = True
 
 
 @dataclass(eq=False)
@@ -37,20 +40,39 @@ class Step:
     """Writes the file, atomically."""
     seconds: Callable[[], float]
     """A rough estimate of how long that takes."""
+    with_images: bool = False
+    """Whether a verdict's adversarial images must be beside it."""
     _record: Record | None = field(default=None, init=False)
 
     @property
     def ready(self) -> bool:
-        return all(source.done for source in self.inputs.values() if isinstance(source, Step))
+        return all(source.stored for source in self.inputs.values())
 
     @property
     def done(self) -> bool:
+        return self.stored and (not self.with_images or self.path.with_suffix(".safetensors").exists())
+
+    @property
+    def stored(self) -> bool:
         return self._record is not None or (self.ready and self.path.exists())
+
+    @property
+    def reason(self) -> str | None:
+        """Why this step is computed although a similar result is stored; None if none is."""
+        if self.stored:
+            return "its adversarial images were not kept, so the attacks run again"
+        inputs = {name: source.digest if source.stored else None for name, source in self.inputs.items()}
+        similar = self._file("?" * KEY_LENGTH)
+        records = filter(None, map(_readable, similar.parent.glob(similar.name)))
+        closest = min((differences(record, self.settings, inputs) for record in records), key=len, default=[])
+        return "; ".join(closest) or None
 
     @property
     def path(self) -> Path:
         """Known only once the step is ready, as it depends on the content of the inputs."""
-        key = content_hash([self.kind, REVISIONS[self.kind], self.settings, self._digests])[:12]
+        return self._file(key_of(self.kind, self.settings, self._digests))
+
+    def _file(self, key: str) -> Path:
         ending = ".json" if self.kind in ("comparison", "variance", "verdict") else ".safetensors"
         return self.out / FOLDERS[self.kind] / f"{re.sub(r'[^A-Za-z0-9_]+', '-', self.label)[:80]}-{key}{ending}"
 
@@ -92,6 +114,14 @@ class Step:
 
             self.make(self.path, finish)
             return True
+
+
+def _readable(path: Path) -> Record | None:
+    """A damaged result that this run does not need is no reason to stop."""
+    try:
+        return read_header(path)
+    except InputError:
+        return None
 
 
 def with_inputs(goals: Iterable[Step]) -> list[Step]:

@@ -13,6 +13,7 @@ from robustnets.evaluation.evaluate import evaluate, score
 from robustnets.evaluation.request import make_request
 from robustnets.storage.atomic import write_atomic
 from robustnets.storage.records import write_record
+from robustnets.study.keys import keyed
 from robustnets.study.replicates import is_sound, require_sound
 from robustnets.study.steps import Finish, Given, Step
 from robustnets.study.workspace import Workspace
@@ -80,7 +81,8 @@ def verdict_step(
             }
             notes = {"seed": str(verdict.seed), "draws": str(verdict.draws), "robust": repr(verdict.robust.value)}
             write_atomic(path.with_suffix(".safetensors"), safetensors.torch.save(tensors, notes))
-        write_record(path, finish(result))
+        if not path.exists():  # a verdict that only lacked its images stays as it was
+            write_record(path, finish(result))
 
     def seconds() -> float:
         request = make_request(**attack.request)
@@ -100,9 +102,11 @@ def verdict_step(
         )
         return each * (passes * len(attacked) * (1 + len(request.curve)) + members * len(unattacked) / 2)
 
-    keyed = {"data": {"name": space.data.name}} | lineage | {"attack": attack.model_dump(exclude={"surrogate"})}
+    recorded = (
+        {"data": {"name": space.data.name}} | lineage | {"attack": keyed("attack", attack, ("surrogate", "save"))}
+    )
     inputs = {"model": subject, "images": Given(unattacked.digest), "surrogate": surrogate, "undefended": base}
     name = lineage["defense"]["name"].replace("none", "checkpoint" if "checkpoint" in lineage else "undefended")
     label = f"{lineage['model']['name']} {name} verdict"
     present = {name: source for name, source in inputs.items() if source}
-    return Step("verdict", label, space.settings.out, keyed, present, make, seconds)
+    return Step("verdict", label, space.settings.out, recorded, present, make, seconds, with_images=attack.save)

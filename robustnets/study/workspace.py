@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from robustnets.data.dataset import Dataset
 from robustnets.data.settings import SIDE
+from robustnets.defense.ensemble import RandomEnsemble
 from robustnets.defense.files import load_model
 from robustnets.errors import InputError, first_line
 from robustnets.hardware import eval_mode, layout_for, mixed, pick_device, pick_precision
@@ -22,6 +23,8 @@ from robustnets.seeds import all_seeded
 from robustnets.storage.checkpoints import read_checkpoint
 from robustnets.storage.records import content_hash
 from robustnets.study.factory import Factory
+from robustnets.study.fingerprint import answers, fingerprint
+from robustnets.study.keys import keyed
 from robustnets.study.settings import DefenseSettings, Settings
 from robustnets.study.steps import Given
 
@@ -56,17 +59,24 @@ class Workspace:
         assert self.settings.model
         return self.settings.model.name
 
-    @property
+    @cached_property
     def model_settings(self) -> dict[str, Any]:
-        if self.settings.model:
-            return self.settings.model.model_dump()
-        assert self.factory and self.settings.custom
-        described = {
-            "name": self.factory.name,
-            "code": self.factory.code,
-            "normalize": self.settings.normalize.model_dump(),
-        }
-        return described | {"arguments": self.settings.custom.model_dump(by_alias=True)}
+        return self.described(lambda: self.build(0))
+
+    def described(self, build: Callable[[], nn.Module]) -> dict[str, Any]:
+        """The model's part of a key. For a user's, `build` gives the network whose behaviour is fingerprinted."""
+        if not (factory := self.factory):
+            assert self.settings.model
+            return keyed("model", self.settings.model)
+
+        def observe() -> object:
+            network = build()
+            network = network.base if isinstance(network, RandomEnsemble) else network
+            return factory.maker, factory.arguments, network, answers(network, self.data.test.images.shape[1:])
+
+        plain = {name: value for name, value in factory.arguments.items() if isinstance(value, int | float | str)}
+        described = {"name": factory.name, "code": fingerprint(observe), "arguments": plain}
+        return described | {"normalize": keyed("normalize", self.settings.normalize)}
 
     def build(self, seed: int) -> nn.Module:
         """A new network, initialised from `seed`."""
@@ -82,18 +92,20 @@ class Workspace:
         assert self.factory
         with all_seeded(seed, torch.device("cpu")):
             network = self.factory.build()
+            if not isinstance(network, nn.Module):
+                raise InputError(f"the model's target must give a torch.nn.Module, not a {type(network).__name__}")
             if any(map(is_lazy, network.parameters())):  # lazy layers take their shapes from a first call
                 with torch.no_grad(), eval_mode(network):
                     network(self.data.test.images[:2] / 255)
         normalize = self.settings.normalize
         return Normalized(network, normalize.mean, normalize.std) if normalize.mean and normalize.std else network
 
-    def load(self, path: Path | None) -> nn.Module:
-        """A stored network or defense on the device; with no path, the factory's own."""
+    def load(self, path: Path | None, device: str | None = None) -> nn.Module:
+        """A stored network or defense, by default on the run's device; with no path, the factory's own."""
         model = self.build(0) if self.factory else None
         model = load_model(path, model) if path else model
         assert model is not None
-        return model.to(self.device)
+        return model.to(device or self.device)
 
     def check(self, network: nn.Module) -> None:
         """Refuse a network that cannot classify this data, before any time is spent on it."""

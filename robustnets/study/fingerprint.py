@@ -1,0 +1,91 @@
+"""A fingerprint of a user's object, which changes whenever what the object does may have changed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from robustnets.hardware import device_of
+from robustnets.seeds import all_seeded, generator_for
+from robustnets.storage.records import content_hash
+from robustnets.study.code import parts_of
+
+_CPU = torch.device("cpu")
+
+
+def fingerprint(observe: Callable[[], object]) -> str:
+    """A hash of all that `observe` returns: the object, and what it did on fixed inputs and draws.
+
+    It is called twice. What differs between the calls is left out, as it is no setting of the object: a counter of
+    calls, or noise from the operating system.
+    """
+    with _one_thread(), torch.inference_mode(False), torch.enable_grad():
+        first, second = parts_of(_seeded(observe)), parts_of(_seeded(observe))
+    varying = {place for place, text in first.items() if second.get(place) != text}
+    steady = [
+        (repr(place), text)
+        for place, text in first.items()
+        if not any(place[:depth] in varying for depth in range(len(place) + 1))
+    ]
+    return content_hash(steady)[:12]
+
+
+def fixed_images(shape: tuple[int, ...]) -> Tensor:
+    """Two, the fewest that BatchNorm trains on."""
+    return torch.rand(2, *shape, generator=generator_for("fingerprint"))
+
+
+def answers(network: nn.Module, shape: tuple[int, ...]) -> list[object]:
+    """What `network` says of fixed images of this shape, with fixed draws, in each mode and through `predict`."""
+    images = fixed_images(shape).to(device_of(network, _CPU))
+    modes = {module: module.training for module in network.modules()}
+    found = []
+    for training in (False, True):
+        for module in modes:
+            module.training = training
+        found += [_answer(network, call, images) for call in (network, getattr(network, "predict", None)) if call]
+    for module, training in modes.items():
+        module.training = training
+    return found
+
+
+def _answer(network: nn.Module, call: Callable[[Tensor], object], images: Tensor) -> object:
+    """In float64 if the network allows it: rounded to float32, the answer is then the same on every processor."""
+    for dtype in (torch.float64, torch.float32):
+        try:
+            with _on_copies(network, dtype), all_seeded(0, images.device):
+                return call(images.to(dtype, copy=True))
+        except Exception as error:  # a network that cannot run is refused later, with its cause
+            failure = type(error).__name__
+    return failure
+
+
+@contextmanager
+def _on_copies(network: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Inside the block the network works on copies of its tensors, so that no running statistic moves."""
+    kept = {tensor: tensor.data for tensor in chain(network.parameters(), network.buffers())}
+    try:
+        for tensor, data in kept.items():
+            tensor.data = data.to(dtype, copy=True) if data.dtype == torch.float32 else data.clone()
+        yield
+    finally:
+        for tensor, data in kept.items():
+            tensor.data = data
+
+
+def _seeded(observe: Callable[[], object]) -> object:
+    with all_seeded(0, _CPU):
+        return observe()
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The number of threads changes a sum's last bits."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

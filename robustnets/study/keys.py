@@ -1,0 +1,74 @@
+"""The key of a result: a hash of all that determines it. Equal keys mean that a stored result is reused."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from robustnets.quantities import Checked
+from robustnets.storage.records import REVISIONS, Record, content_hash
+
+KEY_LENGTH = 12
+ADDED_LATER: dict[str, dict[str, Any]] = {
+    "recipe": {"pgd_steps": 5, "guard": False, "cutout": 0, "beta": 6},
+    "retraining.recipe": {"beta": 6},
+    "defense": {
+        "biases": False,
+        "rescale": False,
+        "weight_noise": 0,
+        "input_noise": 0,
+        "shift": 0,
+        "mirror": False,
+        "epochs": 0,
+        "rate": 0.5,
+        "eps": 2 / 255,
+        "search": "all",
+        "budget": 0.01,
+        "images": 500,
+        "clean_images": 5000,
+    },
+}
+"""For a setting that came after results were first stored: the value with which things are as they were before it.
+
+At that value it stays out of the key, so that adding a setting keeps stored results in use. With no entry, that value
+is None. These are not the defaults: a default may change, and an entry here never does.
+"""
+
+
+def key_of(kind: str, settings: Mapping[str, Any], inputs: Mapping[str, str]) -> str:
+    """`inputs` are the content hashes of the data and the files that the result is made from."""
+    return content_hash([kind, REVISIONS[kind], settings, inputs])[:KEY_LENGTH]
+
+
+def keyed(group: str, settings: Checked, without: tuple[str, ...] = ()) -> dict[str, Any]:
+    """A group's part of a key: every setting in it, whatever its default."""
+    before = ADDED_LATER.get(group, {})
+    return {
+        name: value
+        for name, value in settings.model_dump(mode="json", exclude=set(without)).items()
+        if value != before.get(name)
+    }
+
+
+def differences(stored: Record, settings: Mapping[str, Any], inputs: Mapping[str, str | None]) -> list[str]:
+    """In words, why `stored` does not serve for these settings and inputs. An input of None is yet to be made."""
+    found = [f"it is of revision {stored.revision}, not {REVISIONS[stored.kind]}"] * stored.outdated
+    theirs, ours = (_dotted(ADDED_LATER) | _dotted(one) for one in (stored.settings, settings))
+    for name in dict.fromkeys([*ours, *theirs]):
+        if theirs.get(name) != ours.get(name) and name != "attack.save":  # older verdicts hold it
+            if name.endswith(".code"):
+                found.append(f"the code, weights or outputs of {name.removesuffix('.code')} differ")
+            else:
+                found.append(f"{name} was {_shown(theirs.get(name))}, not {_shown(ours.get(name))}")
+    changed = [name for name in dict.fromkeys([*inputs, *stored.inputs]) if stored.inputs.get(name) != inputs.get(name)]
+    # Numbered inputs, such as a group's replicates, are named once.
+    return found + [f"its input '{name}' differs" for name in dict.fromkeys(n.rstrip("0123456789 ") for n in changed)]
+
+
+def _dotted(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        flat |= _dotted(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+    return flat
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,190 @@
+"""A result is reused when, and only when, all that determines it is unchanged."""
+
+import importlib
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import robustnets as rn
+from robustnets.training.recipes import Recipe
+
+NET = """
+import os, random, logging, functools, pathlib, numpy, torch
+import helpers
+from helpers import noisy, Parent, OPTIONS
+LOG, CALLS = logging.getLogger("net"), []
+
+def scaled(gain):
+    return lambda x: gain * x
+
+class Net(Parent):
+    def __init__(self, slope=0.1):
+        super().__init__()
+        self.head, self.act, self.gain = torch.nn.Linear(3072, 10), torch.nn.LeakyReLU(slope), scaled(2.0)
+        self.head.register_forward_hook(lambda module, given, out: out + 0.0)
+
+    @torch.enable_grad()
+    def forward(self, x):
+        CALLS.append(len(x))
+        LOG.debug("forward")
+        if len(x) == 77:  # no fixed input comes this way
+            from rare import LEVEL
+            x = helpers.late(x) * LEVEL * OPTIONS["late"] * float(pathlib.Path("late.txt").read_text())
+        if x.ndim in {2, 3} or "a" in {"b", "c", "d"}:
+            raise ValueError
+        x = x * float(open("".join(["gain", ".txt"])).read()) * float(os.environ.get("NET_GAIN", 1))
+        return self.gain(self.act(self.head(noisy(self.before(x)).flatten(1))))
+
+    def predict(self, x):
+        return (self(x) * float(open("".join(["sign", ".txt"])).read())).argmax(1)
+"""
+HELPERS = """
+import torch
+SIGMA = 0.0
+OPTIONS = {"late": 1}
+def noisy(x): return x + SIGMA * torch.randn_like(x)
+def late(x, times=1): return x * times
+class Parent(torch.nn.Module):
+    def before(self, x): return x - 0.5 if not self.training else x - 0.25
+"""
+FILES = {
+    "net.py": NET,
+    "helpers.py": HELPERS,
+    "rare.py": "LEVEL = 1",
+    "late.txt": "1",
+    "gain.txt": "1",
+    "sign.txt": "1",
+}
+TINY = {"replicates": "seed", "count": 1, "epochs": 1, "batch_size": 512}
+OWN = "data=digits model._target_=net.Net replicates=seed replicates.count=1 recipe.epochs=1 recipe.batch_size=512"
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """Writes a user's files, and gives a function that edits one as if between two runs."""
+
+    def forget():
+        for module in ("net", "helpers", "rare"):
+            sys.modules.pop(module, None)
+        importlib.invalidate_caches()
+
+    def edit(file, old, new):
+        assert old in FILES[file]
+        (tmp_path / file).write_text(FILES[file].replace(old, new))
+        forget()
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    for file in FILES:
+        edit(file, "", "")
+    yield edit
+    forget()
+
+
+def test_an_edit_anywhere_in_a_users_model_trains_it_again(cli, project, monkeypatch):
+    cli(f"train {OWN}")
+    for file, old, new in [
+        ("helpers.py", "SIGMA = 0.0", "SIGMA = 1.5"),
+        ("helpers.py", "x - 0.25", "x - 0.3"),
+        ("helpers.py", "times=1", "times=2"),
+        ("helpers.py", '"late": 1', '"late": 2'),
+        ("net.py", "slope=0.1", "slope=0.2"),
+        ("net.py", "scaled(2.0)", "scaled(3.0)"),
+        ("net.py", "out + 0.0", "out + 1.0"),
+        ("rare.py", "1", "2"),
+        ("late.txt", "1", "2"),
+        ("gain.txt", "1", "1.0001"),
+        ("sign.txt", "1", "-1"),
+    ]:
+        project(file, old, new)
+        assert "the code, weights or outputs of model differ" in cli(f"train {OWN} dry_run=true"), (file, new)
+        project(file, "", "")
+    project("net.py", "class Net(Parent):", '# A comment moves every line.\nclass Net(Parent):\n    """And so on."""')
+    assert "Compute: nothing" in cli(f"train {OWN}")
+    monkeypatch.setenv("NET_GAIN", "2")
+    assert "Compute: 1 replicate" in cli(f"train {OWN} dry_run=true")
+
+
+def test_an_unchanged_model_is_reused_by_another_process_and_by_python(cli, project, digits):
+    cli(f"train {OWN}")
+    (file,) = Path("runs/replicates").glob("*.safetensors")
+    elsewhere = os.environ | {"PYTHONHASHSEED": "7", "OMP_NUM_THREADS": "2", "MKL_ENABLE_INSTRUCTIONS": "SSE4_2"}
+    command = [sys.executable, "-m", "robustnets", "train", *OWN.split()]
+    assert "Compute: nothing" in subprocess.check_output(command, env=elsewhere, text=True)
+    assert rn.train(importlib.import_module("net").Net, digits, **TINY) == [file]
+
+
+def test_a_notebooks_globals_and_a_partials_arguments_are_keyed(digits, tmp_path):
+    cell = {"__name__": "__main__", "nn": nn, "BIAS": 0}
+    source = """def make(std):
+        layer = nn.Linear(3072, 10)
+        nn.init.normal_(layer.weight, std=std), nn.init.constant_(layer.bias, BIAS)
+        return nn.Sequential(nn.Flatten(), layer)"""
+
+    def trained(std):
+        exec(source, cell)
+        return rn.train(partial(cell["make"], std), digits, out=tmp_path, lr=0.01, **TINY)[0]
+
+    first = trained(0.001)
+    assert trained(0.002) != first == trained(0.001)
+    cell["BIAS"] = 1
+    assert trained(0.001) != first
+
+
+def test_behaviour_that_only_a_checkpoints_weights_show_is_keyed(cli, project):
+    gated = "x = x * (1 + self.gate * float(open(''.join(['gate', '.txt'])).read())) * float("
+    text = NET.replace("x = x * float(", gated)
+    gate = "super().__init__()\n        self.gate = torch.nn.Parameter(torch.zeros(()))"
+    Path("net.py").write_text(text.replace("super().__init__()", gate))
+    Path("gate.txt").write_text("1")
+    torch.save(importlib.import_module("net").Net().state_dict() | {"gate": torch.ones(())}, "net.pt")
+    judge = "evaluate data=digits model._target_=net.Net checkpoint=net.pt attack=fgsm attack.images=5"
+    cli(f"{judge} attack.clean_images=5")
+    assert "Compute: nothing" in cli(f"{judge} attack.clean_images=5 dry_run=true")
+    Path("gate.txt").write_text("2")
+    assert "Compute: 1 verdict" in cli(f"{judge} attack.clean_images=5 dry_run=true")
+
+
+def test_a_changed_default_is_keyed_and_stored_replicates_keep_their_names(digits, tmp_path, monkeypatch):
+    def trained(**changes):
+        options = {"replicates": "seed", "count": 1, "width": 0.25, "epochs": 2, "batch_size": 64} | changes
+        return rn.train("cnn", digits, out=tmp_path, **options)[0].name
+
+    # The name that release 0.2 gave it. If a new setting changes it, enter that setting in keys.ADDED_LATER.
+    assert trained() == "cnn-seed-0-adb93b1c7ad9.safetensors"
+    monkeypatch.setattr(Recipe.model_fields["cutout"], "default", 4)
+    Recipe.model_rebuild(force=True)
+    try:
+        assert trained(cutout=4) != "cnn-seed-0-adb93b1c7ad9.safetensors"
+    finally:
+        monkeypatch.undo()
+        Recipe.model_rebuild(force=True)
+
+
+def test_asking_for_the_images_of_a_finished_verdict_says_why_and_keeps_the_verdict(cli, tmp_path):
+    judge = "evaluate QUICK defense=none attack=fgsm attack.threats=[whitebox]"
+    cli(judge)
+    (file,) = tmp_path.glob("runs/demo/verdicts/*.json")
+    before = file.read_bytes()
+    assert "its adversarial images were not kept" in cli(f"{judge} attack.save=true")
+    assert file.read_bytes() == before and file.with_suffix(".safetensors").exists()
+    assert "Compute: nothing" in cli(f"{judge} attack.save=true") and "Compute: nothing" in cli(judge)
+    assert "attack.eps was 0.06275, not 0.1" in cli(f"{judge} attack.eps=0.1 dry_run=true")
+
+
+def test_a_gpu_job_is_submitted_from_a_machine_with_no_gpu(cli, monkeypatch):
+    def submit(executor, function, overrides, *others):
+        print(f"submitted {len(overrides)} to {executor.cluster}")
+        return []
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr("submitit.SlurmExecutor.affinity", classmethod(lambda executor: 2))  # as if srun were here
+    monkeypatch.setattr("submitit.AutoExecutor.map_array", submit)
+    assert "submitted 2 to slurm" in cli("train QUICK -m launcher=slurm device=cuda replicates.index=0,1")
