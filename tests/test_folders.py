@@ -114,6 +114,7 @@ def test_an_emptied_class_moves_no_label_and_a_renamed_link_does(tmp_path):
         ("Training", "Testing", None),
         ("seg_train/seg_train", "seg_test/seg_test", "seg_pred/seg_pred"),
         ("train", "eval", None),
+        ("archive/data/train", "archive/data/test", None),
         ("TrainSet", "hold-out", None),
         ("train2017", "val2017", None),
         ("train", "test", "val/cat"),

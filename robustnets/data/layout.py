@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+from itertools import combinations
 from pathlib import Path
 
 from robustnets.errors import InputError
@@ -39,17 +40,17 @@ def find_splits(root: Path, train: str | None, test: str | None) -> tuple[Path |
     testing = next(filter(None, (_called(words, nested) for words in _TESTS)), [])
     unknown = [folder for folder in filled if not _is_called(f"{_TRAIN}|{_ANY_TEST}", folder.name)]
 
+    is_test = re.fullmatch(rf"([^\W_]+[\W_])?({_ANY_TEST})[\W_]?(set|data|images)?", root.name, re.IGNORECASE)
     if training or testing:
-        chosen = {*training, *testing}
-        classes = set().union(*(inner[folder] for folder in chosen))
-        # Another folder of the same classes may be the missing split; beside both, it is spare.
-        unexplained = any(classes & {folder.name, *inner[folder]} for folder in unknown) and len(chosen) < 2
-        if len(chosen) == bool(training) + bool(testing) and not unexplained:
+        # Beside one split, another folder may be the other; beside both, it is spare.
+        clear = len({*training, *testing}) == bool(training) + bool(testing)
+        if clear and (bool(training and testing) or not unknown):
             return _unwrapped(training[0]) if training else None, _unwrapped(testing[0]) if testing else None
     elif filled and not unknown:
         raise InputError(f"in {root}, {_names(filled)} must hold a folder of images for each class")
-    elif not any(len(inner[one] & inner[other]) > 1 for one in nested for other in nested if one != other):
-        is_test = re.fullmatch(rf"([^\W_]+[\W_])?({_ANY_TEST})[\W_]?(set|data|images)?", root.name, re.IGNORECASE)
+    elif len(filled) == len(nested) == 1 and not is_test:  # an archive's own folder
+        return find_splits(filled[0], None, None)
+    elif not any(len(inner[one] & inner[other]) > 1 for one, other in combinations(nested, 2)):
         return (None, root) if is_test else (root, None)
     found = f"{_names(filled)}, with {_names(Path(name) for name in set().union(*inner.values()))} inside"
     raise InputError(f"{root} has {found}, and it is unclear which are splits and which classes: {_SETTINGS}")

@@ -71,7 +71,7 @@ def carried(model: nn.Module) -> Provenance:
 def mark(model: nn.Module, record: Record | None) -> None:
     """Note what the weights just loaded from `record` were trained on. With None, forget it."""
     context = record.context if record else {}
-    found = {key: context[key] for key in ("training_images", "classes", "old_trainings") if key in context}
+    found = {key: value for key, value in context.items() if key in ("training_images", "classes", "old_trainings")}
     if record and not found and (old := OldTraining.of(record)):
         found = {"old_trainings": [asdict(old)]}
     note(model, found)

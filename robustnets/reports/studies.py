@@ -36,7 +36,7 @@ class Study:
     @property
     def kinds(self) -> dict[str, list[Result]]:
         """The replicates that may be averaged. Subsamples of two shares, for one, are two kinds."""
-        named = {}
+        named: dict[Result, str] = {}
         for kind, group in grouped(self.replicates, lambda result: result.settings["design.kind"]).items():
             designs = [{k: v for k, v in result.record.settings["design"].items() if k != "index"} for result in group]
             keys = differing(designs)
