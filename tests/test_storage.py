@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from filelock import Timeout
 from toys import OwnNet
 
 import robustnets as rn
-from robustnets.storage.atomic import write_atomic
+from robustnets.storage.atomic import locked, write_atomic
 from robustnets.storage.checkpoints import read_network
 from robustnets.storage.records import Record, read_record, write_record
 
@@ -24,6 +25,19 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypat
     with pytest.raises(OSError, match=r"No space.*file"):
         write_atomic(tmp_path / "file", b"new")
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL])
+def test_a_file_system_without_locks_works(tmp_path, monkeypatch, code):
+    def unsupported(*_):
+        raise OSError(code, os.strerror(code))
+
+    with locked(tmp_path / "file"), pytest.raises(Timeout), locked(tmp_path / "file", wait=False):
+        pass
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    with locked(tmp_path / "file", wait=False):
+        write_atomic(tmp_path / "file", b"whole")
+    assert (tmp_path / "file").read_bytes() == b"whole"
 
 
 @pytest.mark.parametrize(
@@ -73,15 +87,18 @@ def test_a_checkpoint_saved_on_a_gpu_loads(tmp_path, monkeypatch):
     assert read_network(tmp_path / "gpu.pt").parameters["weight"].sum() == 4
 
 
-def test_a_checkpoint_that_would_run_code_is_refused(tmp_path):
+def test_no_code_in_a_checkpoint_is_run(tmp_path):
     class Trap:
         def __reduce__(self):
             return (tmp_path / "ran").touch, ()
 
-    for content in (Trap(), OwnNet(), {"args": argparse.Namespace(hook=Trap()), "model": OwnNet().state_dict()}):
+    torch.save(Trap(), tmp_path / "net.pt")
+    with pytest.raises(rn.InputError, match=r"could run code.*\n.*state dict"):
+        rn.load_model(tmp_path / "net.pt", OwnNet())
+    original, images = OwnNet().eval(), torch.rand(2, 3, 32, 32)
+    for content in (original, {"args": argparse.Namespace(hook=Trap()), "model": original.state_dict()}):
         torch.save(content, tmp_path / "net.pt")
-        with pytest.raises(rn.InputError, match=r"could run code.*\n.*state dict"):
-            rn.load_model(tmp_path / "net.pt", OwnNet())
+        assert torch.equal(rn.load_model(tmp_path / "net.pt", OwnNet())(images), original(images))
     assert not (tmp_path / "ran").exists()
 
 

@@ -9,8 +9,9 @@ from robustnets.errors import InputError
 
 def inspect(arguments: list[str]) -> None:
     parser = Parser("robustnets inspect", description="Describe a checkpoint, or the difference between two.")
-    parser.add_argument("file", type=Path, help="safetensors, Lightning, .pt, .pth or .th")
+    parser.add_argument("file", type=Path, help="a safetensors or torch.save file, or a Hugging Face folder")
     parser.add_argument("other", type=Path, nargs="?", help="a second checkpoint, to compare with the first")
+    parser.add_argument("--key", help="which network to take from a file that holds several, such as model_ema")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument("--html", type=Path, metavar="PAGE", help="also write a page with plots")
     options = parser.parse_intermixed_args(arguments)
@@ -20,9 +21,9 @@ def inspect(arguments: list[str]) -> None:
     from robustnets.reports import inspection, terminal
     from robustnets.storage.atomic import write_atomic
 
-    found = inspection.inspect(options.file, options.other)
+    found = inspection.inspect(options.file, options.other, key=options.key)
     if options.html:
-        write_atomic(options.html, found.page().encode())
+        write_atomic(options.html.expanduser(), found.page().encode())
     if options.json:
         print(json.dumps(found.as_json(), indent=1))
         return

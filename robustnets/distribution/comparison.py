@@ -56,16 +56,18 @@ class Comparison:
         return f"{self.sizes[0]} against {self.sizes[1]} networks: {self.conclusion}{test}"
 
 
-def compare(group_a: Iterable[Weights], group_b: Iterable[Weights], *, paired: bool = False) -> Comparison:
+def compare(
+    group_a: Iterable[Weights], group_b: Iterable[Weights], *, paired: bool = False, key: str | None = None
+) -> Comparison:
     """Compare the laws of two groups of networks, layer by layer.
 
     Networks that share an initialisation are not exchangeable, so they are described and not tested. Our
-    files say when they do; for others, pass `paired=True`.
+    files say when they do; for others, pass `paired=True`. `key` chooses among several networks in a checkpoint.
     """
     from scipy.spatial.distance import cdist
 
     first, second = as_list(group_a), as_list(group_b)
-    curves, dimensions, starts = _quantile_curves([*first, *second])
+    curves, dimensions, starts = _quantile_curves([*first, *second], key)
     paired = paired or len(set(starts)) < len(starts)
     distances = np.stack([cdist(curve, curve, "cityblock") / _CELLS for curve in curves.values()])
     in_a = np.arange(distances.shape[1]) < len(first)
@@ -122,12 +124,14 @@ def split_variance(grid: Sequence[Sequence[Weights]]) -> list[dict[str, Any]]:
     return rows
 
 
-def _quantile_curves(replicates: list[Weights]) -> tuple[dict[str, Floats], dict[str, int], list[int]]:
+def _quantile_curves(
+    replicates: list[Weights], key: str | None = None
+) -> tuple[dict[str, Floats], dict[str, int], list[int]]:
     """For each tensor, (networks, cells): the mean of each network's quantile function over equal cells, in
     units of the pooled standard deviation. Also its dimensions, and the initialisation seeds that the files record."""
     curves: dict[str, list[Floats]] = {}
     dimensions, starts = {}, []
-    for network in each_network(replicates):
+    for network in each_network(replicates, key):
         if network.record and "init_seed" in network.record.result:
             starts.append(network.record.result["init_seed"])
         for name, tensor in network.parameters.items():

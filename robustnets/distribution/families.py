@@ -8,15 +8,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import lru_cache
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 import torch
+from pydantic import Field, FiniteFloat
 from scipy import special
 from torch import Tensor
 
 from robustnets.distribution.newton import maximise
 from robustnets.distribution.summary import Floats, Summary
+
+Positive = Annotated[FiniteFloat, Field(gt=0)]
+"""The bounds in a family's fields are checked when a law is read from a file."""
 
 _LOG_SQRT_2PI = math.log(2 * math.pi) / 2
 _LEAST_LOG_SCALE = -20.0  # of the layer's spread; ties can drive a scale to zero and a likelihood to infinity
@@ -73,11 +77,16 @@ class Family(ABC):
     def free_parameters(self) -> int:
         return len(fields(self))
 
+    @property
+    def consistent(self) -> bool:
+        """Whether the parameters, each within its bounds, also fit each other."""
+        return True
+
 
 @dataclass(frozen=True)
 class Constant(Family):
     name = "constant"
-    loc: float
+    loc: FiniteFloat
 
     @classmethod
     def fit(cls, summary: Summary) -> Self:
@@ -97,8 +106,8 @@ class Constant(Family):
 @dataclass(frozen=True)
 class Normal(Family):
     name = "normal"
-    loc: float
-    scale: float
+    loc: FiniteFloat
+    scale: Positive
 
     @classmethod
     def fit(cls, summary: Summary) -> Self:
@@ -117,8 +126,8 @@ class Normal(Family):
 @dataclass(frozen=True)
 class Laplace(Family):
     name = "laplace"
-    loc: float
-    scale: float
+    loc: FiniteFloat
+    scale: Positive
 
     @classmethod
     def fit(cls, summary: Summary) -> Self:
@@ -138,9 +147,9 @@ class Laplace(Family):
 @dataclass(frozen=True)
 class StudentT(Family):
     name = "student_t"
-    loc: float
-    scale: float
-    df: float
+    loc: FiniteFloat
+    scale: Positive
+    df: Positive
 
     @classmethod
     def fit(cls, summary: Summary) -> Self:
@@ -183,9 +192,9 @@ class StudentT(Family):
 @dataclass(frozen=True)
 class GeneralisedNormal(Family):
     name = "generalised_normal"
-    loc: float
-    scale: float
-    beta: float
+    loc: FiniteFloat
+    scale: Positive
+    beta: Positive
 
     @classmethod
     def fit(cls, summary: Summary) -> Self:
@@ -239,10 +248,10 @@ class JohnsonSU(Family):
     """Skewed and heavy-tailed: `a + b * asinh((x - loc) / scale)` is standard normal."""
 
     name = "johnson_su"
-    loc: float
-    scale: float
-    a: float
-    b: float
+    loc: FiniteFloat
+    scale: Positive
+    a: FiniteFloat
+    b: Positive
 
     @classmethod
     def fit(cls, summary: Summary) -> Self:

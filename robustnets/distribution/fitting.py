@@ -19,6 +19,8 @@ def fit_laws(
     scope: str = "layer",
     family: str = "auto",
     reference: Weights | None = None,
+    *,
+    key: str | None = None,
 ) -> Laws:
     """A law for every weight and bias tensor of `replicates`: files, modules or state dicts of one architecture.
 
@@ -28,21 +30,22 @@ def fit_laws(
         family: for `layer`, one of `FAMILIES`; `auto` chooses for each tensor.
         reference: the network that `weight` and `filter` laws line up with and centre on. Without one,
             they line up with the first replicate and centre on the replicates' mean.
+        key: which network to take from checkpoints that hold several, such as `model_ema`.
     """
     require_choice("scope", scope, ("layer", "weight", "filter"))
     require_choice("family", family, families_for(scope))
     listed = as_list(replicates)
-    return _layer_laws(listed, family) if scope == "layer" else _centred_laws(listed, scope, reference)
+    return _layer_laws(listed, family, key) if scope == "layer" else _centred_laws(listed, scope, reference, key)
 
 
 def families_for(scope: str) -> tuple[str, ...]:
     return ("auto", *FAMILIES) if scope == "layer" else ("auto", "normal")
 
 
-def _layer_laws(replicates: list[Weights], family: str) -> Laws:
+def _layer_laws(replicates: list[Weights], family: str, key: str | None) -> Laws:
     folds: dict[str, list[Summary]] = {}
     shapes = {}
-    for number, network in enumerate(each_network(replicates)):
+    for number, network in enumerate(each_network(replicates, key)):
         for name, tensor in network.parameters.items():
             shapes[name] = tuple(tensor.shape)
             summary, held = summarise(sorted_values(tensor)), folds.setdefault(name, [])
@@ -53,8 +56,8 @@ def _layer_laws(replicates: list[Weights], family: str) -> Laws:
     return Laws({name: choose_law(held, shapes[name], family) for name, held in folds.items()})
 
 
-def _centred_laws(replicates: list[Weights], scope: str, reference: Weights | None) -> Laws:
-    networks = each_network([replicates[0] if reference is None else reference, *replicates])
+def _centred_laws(replicates: list[Weights], scope: str, reference: Weights | None, key: str | None) -> Laws:
+    networks = each_network([replicates[0] if reference is None else reference, *replicates], key)
     model = next(networks)
     spreads = {name: Spread(tensor.shape, scope == "filter") for name, tensor in model.parameters.items()}
     if len(replicates) == 1:  # the reference is then the second opinion

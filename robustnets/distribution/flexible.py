@@ -7,11 +7,16 @@ from typing import Self
 
 import numpy as np
 import torch
+from pydantic import FiniteFloat
 from scipy import special
 from torch import Tensor
 
-from robustnets.distribution.families import Family, Noise, Normal
+from robustnets.distribution.families import Family, Noise, Normal, Positive
 from robustnets.distribution.summary import Floats, Summary
+from robustnets.quantities import Share
+
+_MOST_COMPONENTS = 3
+_MOST_KNOTS = 48  # a summary has about as many bins between its tails
 
 
 @dataclass(frozen=True)
@@ -19,9 +24,9 @@ class Mixture(Family):
     """Two or three normals, whichever has the lower BIC, from the narrowest to the widest."""
 
     name = "mixture"
-    shares: Sequence[float]
-    locs: Sequence[float]
-    scales: Sequence[float]
+    shares: Sequence[Share]
+    locs: Sequence[FiniteFloat]
+    scales: Sequence[Positive]
 
     @classmethod
     def fit(cls, summary: Summary) -> Self:
@@ -30,7 +35,7 @@ class Mixture(Family):
                 summary.counts @ mixture.log_pdf(summary.values)
             )
 
-        return min((cls._fit(summary, size) for size in (2, 3)), key=bic)
+        return min((cls._fit(summary, size) for size in range(2, _MOST_COMPONENTS + 1)), key=bic)
 
     @classmethod
     def _fit(cls, summary: Summary, size: int) -> Self:
@@ -68,6 +73,11 @@ class Mixture(Family):
     def free_parameters(self) -> int:
         return 3 * len(self.shares) - 1
 
+    @property
+    def consistent(self) -> bool:
+        alike = len(self.shares) == len(self.locs) == len(self.scales) <= _MOST_COMPONENTS
+        return alike and math.isclose(sum(self.shares), 1, rel_tol=1e-6)
+
     def log_pdf(self, x: Floats) -> Floats:
         parts = zip(self.shares, self.locs, self.scales, strict=True)
         return np.logaddexp.reduce([math.log(share + 1e-300) + Normal(*rest).log_pdf(x) for share, *rest in parts])
@@ -85,14 +95,14 @@ class Empirical(Family):
     """Uniform between the weights' own quantiles, with exponential tails so that no value is impossible."""
 
     name = "empirical"
-    knots: Sequence[float]
-    ranks: Sequence[float]
-    tails: Sequence[float]
+    knots: Sequence[FiniteFloat]
+    ranks: Sequence[Share]
+    tails: Sequence[Positive]
     """The scales of the lower and the upper tail."""
 
     @classmethod
     def fit(cls, summary: Summary) -> Self:
-        count = int(np.clip(2 * summary.size ** (1 / 3), 3, 48))
+        count = int(np.clip(2 * summary.size ** (1 / 3), 3, _MOST_KNOTS))
         ranks = np.sin(np.pi / 2 * (np.arange(count) + 0.7) / (count + 0.4)) ** 2
         least = 1e-5 * summary.std + 1e-9 * abs(summary.mean)
         knots = summary.quantile(ranks) + least * (np.arange(count) - count // 2)  # ties get a finite density
@@ -102,6 +112,11 @@ class Empirical(Family):
     @property
     def free_parameters(self) -> int:
         return len(self.knots) + 2
+
+    @property
+    def consistent(self) -> bool:
+        alike = 2 <= len(self.knots) == len(self.ranks) <= _MOST_KNOTS and len(self.tails) == 2
+        return alike and min(np.diff(self.knots)) >= 0 and min(np.diff([0, *self.ranks, 1])) > 0
 
     def _beyond(self, x: Floats) -> tuple[Floats, Floats]:
         return np.maximum(self.knots[0] - x, 0) / self.tails[0], np.maximum(x - self.knots[-1], 0) / self.tails[1]

@@ -5,16 +5,18 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import torch
+from pydantic import Field, TypeAdapter, ValidationError
 from torch import Tensor
 
 from robustnets.distribution import families, flexible
 from robustnets.distribution.families import Constant, Family, Noise
 from robustnets.distribution.summary import Floats
-from robustnets.errors import InputError
+from robustnets.errors import InputError, require_choice
+from robustnets.quantities import Checked, Number, Whole
 from robustnets.storage.checkpoints import LAW_PREFIX
 from robustnets.storage.records import Record, read_record, write_record
 
@@ -33,6 +35,8 @@ FAMILIES: dict[str, type[Family]] = {
         flexible.Empirical,
     )
 }
+_CHECKERS: dict[str, TypeAdapter[Family]] = {kind.name: TypeAdapter(kind) for kind in (*FAMILIES.values(), Constant)}
+_PARTS = ("centre", "scale", "factor")  # the tensors of a centred law
 
 
 @dataclass(frozen=True)
@@ -183,6 +187,7 @@ class Laws(Mapping[str, Law]):
     def save(self, file: str | os.PathLike[str]) -> None:
         """Write a safetensors file for `load_laws`."""
         described, tensors = self.to_stored()
+        self.from_stored(described, tensors)  # refuse now what could not be loaded
         write_record(Path(file), Record("laws", {"laws": described}), tensors)
 
     def to_stored(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -194,21 +199,58 @@ class Laws(Mapping[str, Law]):
             if isinstance(law, LayerLaw):
                 described[name] |= {key: getattr(law, key) for key in ("parameters", "shape", "dead", "dead_width")}
             else:
-                parts = {part: getattr(law, part) for part in ("centre", "scale", "factor")}
+                parts = {part: getattr(law, part) for part in _PARTS}
                 tensors |= {f"{LAW_PREFIX}{part}/{name}": value for part, value in parts.items() if value is not None}
         return described, tensors
 
     @classmethod
     def from_stored(cls, described: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> "Laws":
+        """The laws that `to_stored` described, each checked as a setting is."""
+        if not isinstance(described, Mapping):
+            raise InputError("the file's laws must be a mapping from tensors' names")
         laws: dict[str, Law] = {}
         for name, law in described.items():
-            if "parameters" in law:
-                live = (FAMILIES | {"constant": Constant})[law["family"]](**law["parameters"])
-                laws[name] = LayerLaw(live, tuple(law["shape"]), law["dead"], law["dead_width"], law["evidence"])
-            else:
-                centre, scale = tensors[f"{LAW_PREFIX}centre/{name}"], tensors[f"{LAW_PREFIX}scale/{name}"]
-                laws[name] = CentredLaw(centre, scale, tensors.get(f"{LAW_PREFIX}factor/{name}"), law["evidence"])
+            stored = _StoredLaw.parse(law, f"law[{name}]")
+            laws[name] = stored.centred(name, tensors) if stored.parameters is None else stored.layer(name)
         return cls(laws)
+
+
+class _StoredLaw(Checked):
+    """A law as format 1 describes it. One without `parameters` is centred, and lies in the file's tensors."""
+
+    family: str
+    evidence: dict[str, Any]
+    parameters: dict[str, Any] | None = None
+    shape: tuple[Whole, ...] = ()
+    dead: Annotated[Number, Field(ge=0, lt=1)] = 0
+    dead_width: Annotated[Number, Field(ge=0)] = 0
+
+    def layer(self, name: str) -> LayerLaw:
+        require_choice(f"law[{name}].family", self.family, _CHECKERS)
+        try:
+            live = _CHECKERS[self.family].validate_python(self.parameters)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise InputError(f"law[{name}].{fault['loc'][0]}: {fault['msg'].replace('Input should', 'it must')}") from None
+        if not live.consistent or (self.dead and not self.dead_width):
+            raise InputError(f"law[{name}] has parameters that do not fit each other")
+        return LayerLaw(live, self.shape, self.dead, self.dead_width, self.evidence)
+
+    def centred(self, name: str, tensors: Mapping[str, Tensor]) -> CentredLaw:
+        centre, scale, factor = parts = [tensors.get(f"{LAW_PREFIX}{part}/{name}") for part in _PARTS]
+        if centre is None or scale is None or (factor is None) != (self.family == "normal"):
+            raise InputError(f"law[{name}] lacks its parameters or its tensors")
+        if not all(part is None or (part.dtype == torch.float32 and part.isfinite().all()) for part in parts):
+            raise InputError(f"law[{name}] must have finite float32 tensors")
+        if factor is None:
+            fits = scale.shape == centre.shape
+        else:
+            square = factor.ndim == 2 and len(factor) == factor.shape[1] > 0 and bool((factor.diagonal() > 0).all())
+            by_filter = centre.ndim > 1 and scale.shape == (len(centre), *[1] * (centre.ndim - 1))
+            fits = square and by_filter and math.prod(centre.shape[1:]) % len(factor) == 0
+        if not fits or (scale <= 0).any():
+            raise InputError(f"law[{name}] must have a positive scale, and shapes that fit its centre")
+        return CentredLaw(centre, scale, factor, self.evidence)
 
 
 def load_laws(file: str | os.PathLike[str]) -> Laws:

@@ -18,11 +18,11 @@ def as_list(replicates: Iterable[Weights] | Weights) -> list[Weights]:
     raise InputError("no replicates were given")
 
 
-def each_network(replicates: Iterable[Weights]) -> Iterator[Network]:
+def each_network(replicates: Iterable[Weights], key: str | None = None) -> Iterator[Network]:
     """Reads each, and refuses one with NaN or with other tensors than the first."""
     shapes: dict[str, torch.Size] = {}
     for number, replicate in enumerate(replicates):
-        network = read_network(replicate)
+        network = read_network(replicate, key)
         label = os.fspath(replicate) if isinstance(replicate, str | os.PathLike) else f"replicate {number}"
         own = {name: tensor.shape for name, tensor in network.parameters.items()}
         if not own:

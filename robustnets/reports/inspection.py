@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     import pandas
 
 _DEAD_FILTER = 1e-3  # of the length of the layer's longer filters
+_NAMES_SHOWN = 8
 _LARGEST_SPECTRUM = 4096  # singular values; more would take minutes
 
 
@@ -97,10 +98,15 @@ class Inspection:
         return self.table.to_html(float_format="{:.3g}".format, na_rep="")
 
 
-def inspect(file: str | os.PathLike[str], other: str | os.PathLike[str] | None = None) -> Inspection:
-    """Each tensor's shape, moments, law, dead filters and spectrum; or, given `other`, how the two differ."""
+def inspect(
+    file: str | os.PathLike[str], other: str | os.PathLike[str] | None = None, *, key: str | None = None
+) -> Inspection:
+    """Each tensor's shape, moments, law, dead filters and spectrum; or, given `other`, how the two differ.
+
+    `key` chooses among several networks in a file, such as `model_ema`.
+    """
     files = [os.fspath(path) for path in (file, other) if path is not None]
-    networks = list(map(read_network, files))
+    networks = [read_network(path, key) for path in files]
     for path, network in zip(files, networks, strict=True):
         if not network.parameters:
             raise InputError(f"{path} holds no floating-point weights")
@@ -150,6 +156,8 @@ def _summary(path: str, network: Network) -> list[str]:
     tensors = network.parameters.values()
     types = ", ".join(sorted({str(tensor.dtype).removeprefix("torch.") for tensor in tensors}))
     lines = [f"{path}: {sum(tensor.numel() for tensor in tensors):,} parameters in {len(tensors)} tensors, {types}."]
+    if network.others:
+        lines.append(f"Not described ({len(network.others)}): {', '.join(network.others[:_NAMES_SHOWN])}.")
     if record := network.record:
         made = dict(flattened(record.settings | {"defense": record.result.get("defense", {})}))
         made |= {key: record.result.get(key) for key in ("status", "test_accuracy", "oob_accuracy")}

@@ -1,22 +1,32 @@
-"""Reading weights from our files and other people's, without running their code."""
+"""Reading one network from our files and other people's, without running their code.
 
-import argparse
+Every learned tensor in a file is loaded, or named in a refusal. Where a file holds several networks, a key chooses.
+"""
+
 import os
-import pickle
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor, nn
-from torch.torch_version import TorchVersion
 
-from robustnets.errors import InputError, first_line
-from robustnets.storage.records import Record, read_header, read_record
+from robustnets.errors import InputError
+from robustnets.storage.contents import (
+    State,
+    as_numbers,
+    constant_role,
+    is_bookkeeping,
+    is_parameter,
+    state_dicts,
+    unwrapped,
+)
+from robustnets.storage.contents import plain_name as plain_name
+from robustnets.storage.formats import needs_trust, open_checkpoint
+from robustnets.storage.pickles import Inert
+from robustnets.storage.records import Record
 
 Weights = str | os.PathLike[str] | nn.Module | Mapping[str, Tensor]
 """A network: a checkpoint file, a module or a state dict."""
@@ -24,73 +34,63 @@ Weights = str | os.PathLike[str] | nn.Module | Mapping[str, Tensor]
 LAW_PREFIX = "law/"
 """In a defense's file, the tensors that belong to its laws."""
 
-_NESTS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "module", "weights")
-_NUMPY_SCALAR = np.float64().__reduce__()[0]
-_HARMLESS: list[Any] = [  # plain data that training scripts often save beside their weights
-    argparse.Namespace,
-    TorchVersion,
-    _NUMPY_SCALAR,
-    (_NUMPY_SCALAR, "numpy.core.multiarray.scalar"),  # its name under NumPy 1
-    np.dtype,
-    *(type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")),
-]
-_WRAPPERS = ("module", "_orig_mod")
-_STATISTICS = ("running_mean", "running_var")
+TOP = "."
+"""The key of a file's top level."""
 
-
-def read_checkpoint(file: str | os.PathLike[str]) -> tuple[Record | None, dict[str, Tensor]]:
-    """A file's record, if it is ours, and its state dict on the CPU."""
-    path = Path(file).expanduser()
-    if not path.is_file():
-        raise InputError(f"no such checkpoint: {path}")
-    with path.open("rb") as stream:
-        is_safetensors = stream.read(9)[8:] == b"{"
-    if is_safetensors or path.suffix == ".safetensors":
-        if read_header(path):
-            return read_record(path)
-        return None, _unwrapped(_in_natural_order(safetensors.torch.load_file(path)))
-    try:
-        with torch.serialization.safe_globals(_HARMLESS):
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a broken pickle can raise nearly anything
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-            raise InputError(
-                f"{path} holds Python objects, and loading them could run code. If you trust it, convert it:\n"
-                "  load it with torch.load(file, weights_only=False), and torch.save only its state dict"
-            ) from None
-        cause = "" if isinstance(error, pickle.UnpicklingError) else f" ({first_line(error)[:80]})"
-        raise InputError(f"{path} is damaged or is not a checkpoint{cause}") from None
-    if state := _find_state(content):
-        return None, _unwrapped(state)
-    raise InputError(f"{path} holds no state dict, at its top or under any of: {', '.join(_NESTS)}")
+_CONSTANT_TOLERANCE = 1e-3  # constants are typed to three or four digits
 
 
 @dataclass(frozen=True)
 class Network:
-    parameters: dict[str, Tensor]
-    """The learned floating-point tensors, in the network's order."""
+    parameters: State
+    """The learned floating-point tensors, in the network's order. A complex one has a last dimension of two."""
     feeds_batch_norm: set[str]
     """The weights that BatchNorm directly follows."""
     record: Record | None
+    others: list[str]
+    """The names of further tensors that bear on its answers: constants, masks, integer weights."""
 
 
-def read_network(source: Weights) -> Network:
-    record, learned = None, None
+def read_checkpoint(file: str | os.PathLike[str], key: str | None = None) -> tuple[Record | None, State]:
+    """A file's record, if it is ours, and its tensors on the CPU, for `load_weights`.
+
+    Nested names are joined by dots. With a `key`, only that network's are given; our own files hold one, and ignore it.
+    """
+    record, groups = _read_groups(file)
+    tensors = _joined(groups, file)
+    if record or key is None:
+        return record, tensors
+    chosen = _under_key(tensors, key, file)
+    # Choosing among networks must not drop the normalisation that they share.
+    if len(_matrices(tensors)) > len(_matrices(chosen)) and not _constants(chosen):
+        chosen |= _constants(tensors)
+    return None, chosen
+
+
+def key_if_held(file: str | os.PathLike[str], key: str | None) -> str | None:
+    """`key`, if it names something in `file`."""
+    return key if key is not None and _prefixes_for(key, read_checkpoint(file)[1]) else None
+
+
+def read_network(source: Weights, key: str | None = None) -> Network:
+    """The weights of one network, with no model to load them into."""
+    label = source if isinstance(source, str | os.PathLike) else f"the {type(source).__name__}"
+    record, learned, beside = None, None, {}
     if isinstance(source, nn.Module):
-        state, learned = _unwrapped(source.state_dict()), _unwrapped(dict(source.named_parameters()))
-    elif isinstance(source, Mapping):
-        state = _unwrapped(_find_state(source))
-    elif isinstance(source, str | os.PathLike):
-        record, state = read_checkpoint(source)
+        state = _joined(state_dicts(source, label), label)
+        learned = unwrapped(dict(source.named_parameters()))
+    elif isinstance(source, str | os.PathLike | Mapping):
+        record, groups = (None, state_dicts(source, label)) if isinstance(source, Mapping) else _read_groups(source)
+        if record or key is not None:
+            state = _joined(groups, label) if record else _under_key(_joined(groups, label), str(key), label)
+        else:
+            state, beside = _only_network(groups, label)
     else:
         raise InputError(f"a replicate is a file, a module or a state dict, not {type(source).__name__}")
     parameters = {
-        name: tensor.detach()
-        for name, tensor in (learned or state).items()
-        if tensor.is_floating_point()
-        and tensor.numel()
-        and not name.endswith(_STATISTICS)
-        and not name.startswith(LAW_PREFIX)
+        name: torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        for name, tensor in state.items()
+        if is_parameter(name, tensor) and not name.startswith(LAW_PREFIX) and (not learned or name in learned)
     }
     feeding, layer = set(), None
     for name, tensor in state.items():
@@ -98,48 +98,205 @@ def read_network(source: Weights) -> Network:
             layer = name
         elif layer and name.endswith("running_var") and tensor.shape == state[layer].shape[:1]:
             feeding.add(layer)
-    return Network(parameters, feeding, record)
+    beside |= {name: tensor for name, tensor in state.items() if not (tensor.is_floating_point() or name in parameters)}
+    return Network(parameters, feeding, record, [name for name, one in beside.items() if not is_bookkeeping(name, one)])
 
 
 def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) -> None:
-    """Load every tensor of `model` from `state`, which may name them under one more prefix (`model.`)."""
-    own = {plain_name(name): name for name in model.state_dict()}
-    given = _unwrapped(state)
-    first = next(iter(own), "")
-    prefixes = [name.removesuffix(first) for name in given if f".{name}".endswith(f".{first}")]
-    complete = [p for p in prefixes if all(p + name in given or "num_batches" in name for name in own)]
-    if len(complete) > 1 and "" not in complete:
-        raise InputError(f"{source} holds several such networks, under {' and '.join(complete)}; save one")
-    prefix = min(complete, key=len, default="")
-    chosen = {name.removeprefix(prefix): tensor for name, tensor in given.items() if name.startswith(prefix)}
+    """Load every tensor of `model` from `state`, under whatever prefix it has them; refuse to leave any behind."""
+    held = model.state_dict(keep_vars=True)
+    own = dict(zip(unwrapped(held), held, strict=True))
+    tied: dict[int, list[str]] = {}
+    for name, full_name in own.items():
+        if "num_batches" not in name:  # older checkpoints lack it
+            tied.setdefault(id(held[full_name]), []).append(name)
+
+    # A prefix gets a vote for each of the model's names that follows it.
+    votes = Counter(name[:start] for name in state for start in _word_starts(name) if name[start:] in own)
+    candidates = {
+        prefix: {name: state[prefix + name] for name in own if prefix + name in state}
+        for prefix, count in votes.most_common()
+        if count >= min(len(tied), max(votes.values()))
+    }
+    whole = {p: found for p, found in candidates.items() if all(found.keys() & names for names in tied.values())}
+    prefix = _sole(whole, source) if whole else next(iter(candidates), "")
+    chosen = dict(candidates.get(prefix, {}))
+    misfit = f"{source} does not fit {type(model).__name__}"
+    for names in tied.values():  # safetensors keeps one name of each tied weight
+        if given := [name for name in names if name in chosen]:
+            if not all(_equal(chosen[given[0]], chosen[name]) for name in given[1:]):
+                raise InputError(f"{misfit}: {_listed(given)} differ, and the model ties them")
+            chosen |= dict.fromkeys(names, chosen[given[0]])
+
+    used = {copy + name for copy in whole or [prefix] for name in own}
+    unused = {name: one for name, one in state.items() if name not in used and not is_bookkeeping(_past(prefix, name), one)}
+    if whole:
+        _refuse_unused(model, unused, chosen, prefix, source)
+    else:  # a layer may know its tensors under older names; if not, torch says what is missing
+        _refuse_unused(model, {n: one for n, one in unused.items() if not n.startswith(prefix)}, chosen, prefix, source)
+        chosen |= {name.removeprefix(prefix): tensor for name, tensor in unused.items() if name.startswith(prefix)}
     try:
         model.load_state_dict({own.get(name, name): tensor for name, tensor in chosen.items()})
     except RuntimeError as error:
-        cause = str(error).split("\n")[1].strip()
-        raise InputError(f"{source} does not fit {type(model).__name__}: {cause[:200]}") from None
+        causes = [line.strip()[:200] for line in str(error).split("\n")[1:3]]
+        raise InputError(f"{misfit}: {' '.join(causes)}") from None
 
 
-def plain_name(name: str) -> str:
-    """A tensor's name without what DataParallel and torch.compile put before it."""
-    parts = name.split(".")
-    while len(parts) > 1 and parts[0] in _WRAPPERS:
-        del parts[0]
-    return ".".join(part for part in parts if part != "_orig_mod")
+def _refuse_unused(model: nn.Module, unused: State, loaded: State, prefix: str, source: object) -> None:
+    """A constant is not unused if the model has one of the same value."""
+    own, replaced = _constants(loaded), model.state_dict()
+    for path, module in model.named_modules():
+        for name, value in [*vars(module).items(), *module.named_buffers(recurse=False)]:
+            numbers = value if isinstance(value, Tensor) else as_numbers([value] if type(value) is float else value)
+            if numbers is not None and f"{path}.{name}".lstrip(".") not in replaced:
+                own |= _constants({f"{path}.{name}": numbers})
+    constants = {
+        name: tensor
+        for name, tensor in _constants(unused).items()
+        if not any(
+            constant_role(n, one) == constant_role(name, tensor) and _close(one, tensor) for n, one in own.items()
+        )
+    }
+    others = [name for name, tensor in unused.items() if not constant_role(name, tensor)]
+    if not (constants or others):
+        return
+    lines = [
+        f"{source} does not fit {type(model).__name__}, which would leave unused: {_listed([*constants, *others])}."
+    ]
+    if constants:
+        values = {constant_role(name, one): one.flatten().tolist() for name, one in constants.items()}
+        typed = [f"normalize.{role}=[{','.join(f'{x:.5g}' for x in xs)}]" for role, xs in values.items()]
+        lines.append(f"Give the model that normalisation: {' '.join(typed)}, or in Python a layer with those buffers.")
+    if prefix and not any(name.startswith(prefix) for name in [*constants, *others]):
+        lines.append(f"To load only the network under {prefix[:-1]}, {_how_to_choose(prefix)}.")
+    raise InputError("\n  ".join(lines))
 
 
-def _unwrapped(state: Mapping[str, object]) -> dict[str, Tensor]:
-    return {plain_name(str(name)): value for name, value in state.items() if isinstance(value, Tensor)}
+def _read_groups(file: str | os.PathLike[str]) -> tuple[Record | None, dict[str, State]]:
+    record, content = open_checkpoint(Path(file).expanduser())
+    if record and isinstance(content, dict):
+        return record, {"": content}
+    if groups := state_dicts(content, file):
+        return None, groups
+    if isinstance(content, Inert):
+        raise needs_trust(file, "holds a Python object with no weights to be seen")
+    raise InputError(f"{file} holds no state dict: it has no weights, only such things as settings or optimiser state")
 
 
-def _find_state(content: object) -> dict[str, Tensor]:
-    if not isinstance(content, Mapping):
-        return {}
-    for nest in _NESTS:
-        if state := _find_state(content.get(nest)):
-            return state
-    return {str(name): value for name, value in content.items() if isinstance(value, Tensor)}
+def _joined(groups: dict[str, State], source: object) -> State:
+    names = Counter(prefix + name for prefix, state in groups.items() for name in state)
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise InputError(f"{source} has two tensors under each of these names: {_listed(twice)}")
+    return {prefix + name: tensor for prefix, state in groups.items() for name, tensor in state.items()}
 
 
-def _in_natural_order(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A foreign safetensors file has lost the layers' order; at least put `layer2` before `layer10`."""
-    return dict(sorted(state.items(), key=lambda item: re.sub(r"\d+", lambda n: n[0].zfill(9), item[0])))
+def _only_network(groups: dict[str, State], source: object) -> tuple[State, State]:
+    """The one network, and the loose tensors beside it."""
+    with_layers = {p: state for p, state in groups.items() if any(name.endswith("weight") for name in _matrices(state))}
+    nested = with_layers or {p: state for p, state in groups.items() if _matrices(state)} or groups
+    networks = {outer + inner: one for outer, state in nested.items() for inner, one in _twins(state).items()}
+    if not networks:
+        return {}, {}
+    inside = tuple(prefix for prefix in networks if prefix)
+    beside = {
+        outer + name: tensor
+        for outer, state in groups.items()
+        for name, tensor in state.items()
+        if not ((outer + name).startswith(inside) or (outer == "" and "" in networks))
+    }
+    return networks[_sole(networks, source)], beside
+
+
+def _twins(state: State) -> dict[str, State]:
+    """A flat state dict, split by prefix if it is all networks of one architecture, as raw and EMA weights are."""
+    matrices = _matrices(state)
+    shapes = Counter(tensor.shape for tensor in matrices.values())
+    rarest = min(shapes, key=shapes.__getitem__, default=None)
+    # Twins have equally many weights of the rarest shape, and those under each prefix have the same names.
+    anchors = [name for name, tensor in matrices.items() if tensor.shape == rarest]
+    for start in _word_starts(anchors[0]) if anchors else []:
+        rest = anchors[0][start:]
+        prefixes = sorted((name.removesuffix(rest) for name in anchors if name.endswith(rest)), key=len)
+        if not 1 < len(prefixes) <= len(matrices) / 2 or any(re.search(r"(^|\.)\d+\.$", p) for p in prefixes):
+            continue  # numbered prefixes are the blocks of one network
+        twins: dict[str, State] = {prefix: {} for prefix in prefixes}
+        for name, tensor in state.items():
+            if homes := [name[:end] for end in _word_starts(name) if name[:end] in twins]:
+                twins[homes[-1]][name.removeprefix(homes[-1])] = tensor
+        layouts = [{name: tensor.shape for name, tensor in _matrices(twin).items()} for twin in twins.values()]
+        if all(layout == layouts[0] for layout in layouts) and sum(map(len, layouts)) == len(matrices):
+            return twins
+    return {"": state}
+
+
+def _sole(networks: dict[str, State], source: object) -> str:
+    """The shortest prefix, if all the networks are copies of one."""
+    prefixes = sorted(networks, key=len)
+    first = networks[prefixes[0]]
+    if all(first.keys() == one.keys() and all(_equal(first[n], one[n]) for n in one) for one in networks.values()):
+        return prefixes[0]
+    keys = _listed([prefix.removesuffix(".") or f"{TOP} (the top level)" for prefix in prefixes])
+    raise InputError(f"{source} holds several networks: {keys}. To choose one, {_how_to_choose(prefixes[-1])}")
+
+
+def _under_key(tensors: State, key: str, source: object) -> State:
+    prefixes = _prefixes_for(str(key), tensors)
+    if len(prefixes) != 1:
+        shortest = {".".join(name.split(".")[:-2][:2]) or TOP: None for name in _matrices(tensors) or tensors}
+        keys = [prefix.removesuffix(".") for prefix in prefixes] or shortest
+        raise InputError(
+            f"{source} has {'several networks' if prefixes else 'nothing'} under {key}; try {_listed(keys)}"
+        )
+    chosen = unwrapped(
+        {name.removeprefix(prefixes[0]): t for name, t in tensors.items() if name.startswith(prefixes[0])}
+    )
+    return _twins(chosen).get("", chosen)  # a network may keep its own average inside it
+
+
+def _prefixes_for(key: str, names: Collection[str]) -> list[str]:
+    """A key is a whole prefix, or else the end of one: `ema` finds `state_dict.ema.`."""
+    if key == TOP:
+        return [""]
+    end = key if key.endswith((".", "_", "/")) else f"{key}."
+    if any(name.startswith(end) for name in names):
+        return [end]
+    return list({name[: at + len(end)]: None for name in names if (at := f".{name}".find(f".{end}")) >= 0})
+
+
+def _how_to_choose(prefix: str) -> str:
+    return f"set checkpoint_key={prefix.removesuffix('.')} (key= in Python, --key for inspect)"
+
+
+def _past(prefix: str, name: str) -> str:
+    """`name` without the parts that it shares with `prefix`: not all under `best_model.` is a logged figure."""
+    shared = os.path.commonprefix([prefix, name])
+    return name[shared.rfind(".") + 1 :]
+
+
+def _word_starts(name: str) -> list[int]:
+    return [0, *(found.end() for found in re.finditer(r"[._/]", name))]
+
+
+def _matrices(state: State) -> State:
+    return {n: one for n, one in state.items() if one.ndim > 1 and is_parameter(n, one) and not constant_role(n, one)}
+
+
+def _constants(state: State) -> State:
+    return {name: tensor for name, tensor in state.items() if constant_role(name, tensor)}
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    return torch.equal(*(tensor.contiguous().flatten().view(torch.uint8) for tensor in (first, second)))
+
+
+def _close(first: Tensor, second: Tensor) -> bool:
+    first, second = (tensor.detach().flatten().cpu().double() for tensor in (first, second))
+    fits = len(first) == len(second) or 1 in (len(first), len(second))
+    return fits and torch.allclose(first, second, rtol=_CONSTANT_TOLERANCE, atol=0)
+
+
+def _listed(names: Iterable[str], most: int = 8) -> str:
+    names = list(names)
+    return ", ".join(name[:100] for name in names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)

@@ -1,0 +1,222 @@
+"""Finding the state dicts in what a checkpoint holds, among its optimiser state, logs and settings."""
+
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from robustnets.errors import InputError, first_line
+from robustnets.storage.pickles import Inert
+
+State = dict[str, Tensor]
+
+# Far beyond any real checkpoint, and reached within seconds by a cyclic, deep or repetitive one.
+DEEPEST = 200
+MOST_ENTRIES = 5_000_000
+MOST_TENSORS = 20_000
+MOST_UNSTORED = 2**24
+"""Values that a sparse or expanded tensor may have without storing them."""
+MOST_REPEATS = 100
+"""How often, on average, tied weights may appear."""
+
+_WRAPPERS = ("module", "_orig_mod")
+_RUNNING = ("running_mean", "running_var")
+_MOMENTS = re.compile(r"(^|[./])(exp_avg(_sq)?|max_exp_avg_sq|momentum_buffer|square_avg)$")
+_CONSTANT = re.compile(r"(?:^|[._])(?:(?P<mean>mean|mu)|(?P<std>std(?:dev)?|sigma))s?_?$", re.IGNORECASE)
+_MOST_CHANNELS = 4  # of an image, and so of its normalisation
+_FIGURES = re.compile(r"loss|losses|acc|accuracy|accuracies|err|error|metric|score|prec|precision|recall|f1|auc|time")
+_LOGS_AND_SETTINGS = re.compile(
+    rf"(?<![a-z])({_FIGURES.pattern}|criterion|confusion|confmat|best|history|curve|lr|scheduler|scaler|rng|seed|step"
+    r"|epoch|iteration|total_ops|total_params|hyper_parameters|hparam|arg|config|cfg|loop)s?(?![a-z])"
+)
+
+
+def state_dicts(content: object, source: object) -> dict[str, State]:
+    """Each group of tensors that training may have set, by the prefix that leads to it, such as `model_ema.`.
+
+    Tensors come dense, with values. Optimiser state and logged figures are left out.
+    """
+    groups: dict[str, State] = {}
+    from_modules = set()
+    for prefix, name, tensor, in_module in _tensors(content, source):
+        groups.setdefault(prefix, {})[name] = tensor
+        if in_module:
+            from_modules.add(prefix)
+    groups = {prefix: state for prefix, held in groups.items() if (state := _without_bookkeeping(prefix, held))}
+    _check_sizes({prefix + name: one for prefix, state in groups.items() for name, one in state.items()}, source)
+    # Lightning's hyperparameters often hold the network itself, whose tensors are those of the state dict.
+    plain = {_place(one) for prefix, state in groups.items() if prefix not in from_modules for one in state.values()}
+    groups = {
+        prefix: unwrapped({name: _dense(tensor) for name, tensor in state.items()})
+        for prefix, state in groups.items()
+        if prefix not in from_modules
+        or not plain
+        or any(_place(one) not in plain and not constant_role(name, one) for name, one in state.items())
+    }
+    return {prefix: _with_names(state, groups) for prefix, state in groups.items()}
+
+
+def plain_name(name: str) -> str:
+    """A tensor's name without what DataParallel and torch.compile put before it."""
+    parts = name.split(".")
+    while len(parts) > 1 and parts[0] in _WRAPPERS:
+        del parts[0]
+    return ".".join(part for part in parts if part != "_orig_mod")
+
+
+def unwrapped(state: Mapping[str, Tensor]) -> State:
+    """Under plain names, unless two tensors would then share one."""
+    plain = {plain_name(name): tensor for name, tensor in state.items()}
+    return plain if len(plain) == len(state) else dict(state)
+
+
+def constant_role(name: str, tensor: Tensor) -> str | None:
+    """`mean` or `std`, for a constant with which images are normalised."""
+    found = _CONSTANT.search(name)
+    before = re.split(r"[._]", name[: found.start()])[-1] if found else ""  # as in val_loss_mean
+    if not found or name.endswith(_RUNNING) or _FIGURES.fullmatch(before.lower()) or tensor.is_nested:
+        return None
+    return found.lastgroup if 0 < tensor.numel() <= _MOST_CHANNELS else None
+
+
+def is_parameter(name: str, tensor: Tensor) -> bool:
+    """Whether a tensor of a state dict can have been learned by gradient descent."""
+    return (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() > 0 and not name.endswith(_RUNNING)
+
+
+def is_bookkeeping(name: str, tensor: Tensor) -> bool:
+    """Whether a tensor that no layer asks for is a counter, a list of indices or a logged figure."""
+    if constant_role(name, tensor):
+        return False
+    if _LOGS_AND_SETTINGS.search(name.lower()):
+        return tensor.ndim < 2 or not name.endswith("weight")
+    is_whole = not (tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized)
+    return is_whole and tensor.numel() <= max(tensor.shape, default=1)
+
+
+def as_numbers(value: object) -> Tensor | None:
+    """A short list of numbers, as people write a normalisation's mean, as a tensor."""
+    if isinstance(value, list | tuple) and 0 < len(value) <= _MOST_CHANNELS and all(type(x) is float for x in value):
+        return torch.tensor(value)
+    return None
+
+
+def _tensors(content: object, source: object) -> Iterator[tuple[str, str, Tensor, bool]]:
+    """Each tensor's group, its name there, and whether a pickled module holds it; breadth first."""
+    top = {"tensor": content} if isinstance(content, Tensor) else content
+    waiting: deque[tuple[object, str, str | None, int]] = deque([(top, "", None, 0)])
+    visited: dict[int, object] = {}
+    entries = 0
+    while waiting:
+        holder, path, module, depth = waiting.popleft()
+        is_new = id(holder) not in visited
+        visited[id(holder)] = holder
+        children = _children(holder)
+        if isinstance(children.get("_modules"), dict):
+            children, module = _module_children(children), path if module is None else module
+        entries += len(children) + 1
+        if depth > DEEPEST or entries > MOST_ENTRIES:
+            raise InputError(f"{source} is nested over {DEEPEST} deep, or has over {MOST_ENTRIES:,} entries")
+        prefix = path if module is None else module
+        for key, child in children.items():
+            if child is None or isinstance(child, int | float | str):
+                continue
+            name = f"{path}{key if isinstance(key, int | float | str) else type(key).__name__}"
+            if isinstance(child, Inert) and child.name.startswith(("numpy", "torch._tensor")):
+                try:
+                    child = child.content()
+                except Exception as error:  # the file chose the arguments
+                    raise InputError(f"{source} has {name}, which cannot be read: {first_line(error)}") from None
+            elif (not path or "norm" in path.lower()) and (numbers := as_numbers(child)) is not None:
+                child = numbers if constant_role(name, numbers) else None
+            if isinstance(child, Tensor):
+                yield prefix, name.removeprefix(prefix), child, module is not None
+            elif is_new and isinstance(child, Mapping | list | tuple | Inert | nn.Module):
+                waiting.append((child, f"{name}.", module, depth + 1))
+
+
+def _children(holder: object) -> Mapping[Any, Any]:
+    if isinstance(holder, Inert):
+        holder = holder.content()
+    if isinstance(holder, nn.Module):
+        return holder.state_dict()
+    if isinstance(holder, list | tuple):
+        return dict(enumerate(holder))
+    if not isinstance(holder, Mapping):
+        return {}
+    if "param_groups" in holder:  # an optimiser; some keep an average of the weights beside their state
+        return {key: value for key, value in holder.items() if key != "param_groups" and "state" not in str(key)}
+    return holder
+
+
+def _module_children(attributes: Mapping[Any, Any]) -> dict[Any, Any]:
+    """What a pickled module's state dict would hold, and its normalisation, however that is kept."""
+    parameters, buffers, modules = (_children(attributes.get(key)) for key in ("_parameters", "_buffers", "_modules"))
+    unsaved = attributes.get("_non_persistent_buffers_set")
+    unsaved = _children(unsaved).get(0, []) if isinstance(unsaved, Inert) else unsaved or []
+    saved = {name: buffer for name, buffer in buffers.items() if name not in unsaved}
+    constants = {name: value for name, value in {**attributes, **buffers}.items() if _CONSTANT.search(str(name))}
+    return {**parameters, **saved, **constants, **modules}
+
+
+def _without_bookkeeping(prefix: str, held: State) -> State:
+    """All of a state dict; of loose tensors, only those that may change what a network answers."""
+    held = {name: tensor for name, tensor in held.items() if not _MOMENTS.search(name)}
+    if any(
+        tensor.ndim and (name == "weight" or "." in name or (tensor.ndim > 1 and not is_bookkeeping(name, tensor)))
+        for name, tensor in held.items()
+        if tensor.is_nested or is_parameter(name, tensor)
+    ):
+        return held
+    return {
+        name: tensor
+        for name, tensor in held.items()
+        if isinstance(tensor, nn.Parameter)
+        or constant_role(prefix + name, tensor)
+        or (tensor.ndim and not is_bookkeeping(prefix + name, tensor))
+    }
+
+
+def _check_sizes(tensors: State, source: object) -> None:
+    if len(tensors) > MOST_TENSORS:
+        raise InputError(f"{source} has {len(tensors):,} tensors, and the limit is {MOST_TENSORS:,}")
+    stored: dict[int, int] = {}
+    for name, tensor in tensors.items():
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise InputError(f"{source} has no values for {name}: it is a meta tensor, or a lazy layer's")
+        if tensor.is_nested or re.search("float4|bits", str(tensor.dtype)):
+            raise InputError(f"{source} has {name} as a nested or bit-packed tensor; save it as a plain one")
+        own = 0
+        if tensor.layout == torch.strided:
+            storage = tensor.untyped_storage()
+            own = stored[storage.data_ptr()] = storage.nbytes() // tensor.itemsize
+        if tensor.numel() > own + MOST_UNSTORED:
+            raise InputError(
+                f"{source} has {name} as a sparse or expanded tensor of {tensor.numel():,} values, and the limit "
+                f"for those is {MOST_UNSTORED:,}"
+            )
+    total, limit = sum(map(Tensor.numel, tensors.values())), MOST_UNSTORED + MOST_REPEATS * sum(stored.values())
+    if total > limit:
+        raise InputError(f"{source} repeats or expands what it stores to {total:,} values, and its limit is {limit:,}")
+
+
+def _place(tensor: Tensor) -> int:
+    return tensor.data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense().resolve_conj()
+
+
+def _with_names(state: State, groups: dict[str, State]) -> State:
+    """A bare list of parameters, as some EMA libraries keep, takes the names and buffers of the network it fits."""
+    if len(state) > 1 and all(map(str.isdigit, state)):
+        shapes = [tensor.shape for tensor in state.values()]
+        for other in groups.values():
+            learned = [name for name, one in other.items() if is_parameter(name, one) and not constant_role(name, one)]
+            if learned and not learned[0].isdigit() and [other[name].shape for name in learned] == shapes:
+                return other | dict(zip(learned, state.values(), strict=True))
+    return state

@@ -1,0 +1,43 @@
+"""Which checkpoints a path, a folder or a glob names. A sharded checkpoint counts once, as its index file."""
+
+import glob
+import re
+from pathlib import Path
+
+from robustnets.errors import InputError
+
+INDEX_ENDING = ".index.json"
+"""Of the file in which Hugging Face lists a checkpoint's shards."""
+
+_ENDINGS = (".safetensors", ".ckpt", ".pt", ".pth", ".th", ".bin", ".tar", INDEX_ENDING)
+_SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=\.)")
+_HUGGING_FACE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+# What Hugging Face's Trainer and Accelerate save beside the weights.
+_TRAINER_FILES = re.compile(r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|training_args)(_\d+)?\.\w+")
+
+
+def find_checkpoints(patterns: object) -> list[Path]:
+    """The checkpoints that a path, a folder, a glob or a list of these names."""
+    found: list[Path] = []
+    for pattern in patterns if isinstance(patterns, list | tuple) else [patterns]:
+        if pattern is None or not str(pattern):
+            raise InputError("it must be a path")
+        path = Path(str(pattern)).expanduser()
+        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+        files = [file for match in matches for file in checkpoints_at(match)]
+        if not files:
+            raise InputError(f"no checkpoint at {path}")
+        found += files
+    return list(dict.fromkeys(found))
+
+
+def checkpoints_at(path: Path) -> list[Path]:
+    """Those in a folder; or a file itself; or, for a shard, its index."""
+    if not path.is_dir():
+        index = path.with_name(_SHARD_NUMBER.sub("", path.name) + INDEX_ENDING)
+        return [index if _SHARD_NUMBER.search(path.name) and index.is_file() else path]
+    listed = [file for file in path.iterdir() if file.name.lower().endswith(_ENDINGS) and file.name[0] != "."]
+    files = sorted({whole for file in listed if not file.is_dir() for whole in checkpoints_at(file)})
+    # A Hugging Face folder often has the same weights in both formats.
+    formats = [file for file in files if file.name.removesuffix(INDEX_ENDING) in _HUGGING_FACE_WEIGHTS]
+    return [file for file in files if file not in formats[1:] and not (formats and _TRAINER_FILES.fullmatch(file.name))]
