@@ -25,6 +25,7 @@ import safetensors.torch
 import torch
 from omegaconf import OmegaConf
 from torch import nn
+from torch.utils.data import DataLoader
 
 import robustnets as rn
 from robustnets.storage.locating import find_checkpoints
@@ -148,7 +149,11 @@ def test_objects_beside_the_weights_are_never_built(saved, tmp_path, protocol, z
     objects = [
         *(Trap(), OmegaConf.create({"a": {"b": [1, "${a}"]}}), Path("data"), Colour.RED, Settings(a=1), {1, 2}, b""),
         *(collections.defaultdict(list, a=[1]), collections.deque([1]), datetime.datetime.now(datetime.UTC), 10**30),
-        *({np.int64(1): 2, Colour.RED: frozenset("a")}, np.random.get_state(), functools.partial(torch.optim.SGD, lr=1)),
+        *(
+            {np.int64(1): 2, Colour.RED: frozenset("a")},
+            np.random.get_state(),
+            functools.partial(torch.optim.SGD, lr=1),
+        ),
         *(pandas.DataFrame({"a": [0.5]}), torch.device("cpu"), torch.float16, range(3), adam_state()),
     ]
     content = {"args": argparse.Namespace(objects=objects), "model": Settings(RAW)}
@@ -177,7 +182,9 @@ def test_a_lightning_file_with_hydras_config_loads(tmp_path):
     module = Module(net(0), OmegaConf.create({"lr": 1}), Path("data"), functools.partial(torch.optim.Adam, lr=0.1))
     best = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, monitor="loss")
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    lightning.Trainer(max_epochs=1, accelerator="cpu", callbacks=[best], **quiet).fit(module, [IMAGES])
+    lightning.Trainer(max_epochs=1, accelerator="cpu", callbacks=[best], **quiet).fit(
+        module, DataLoader(IMAGES, batch_size=2)
+    )
     assert torch.equal(rn.load_model(best.best_model_path, net())(IMAGES), module.net.eval()(IMAGES))
     assert parameters(best.best_model_path) == 205
 
@@ -328,7 +335,11 @@ def nested(depth, copies=1):
 )
 def test_what_is_past_a_limit_is_refused_quickly(saved, make, message):
     file, began = saved(content := make()), time.process_time()
-    for read, given in ((rn.inspect, file), (functools.partial(rn.load_model, model=net()), file), (rn.fit_laws, content)):
+    for read, given in (
+        (rn.inspect, file),
+        (functools.partial(rn.load_model, model=net()), file),
+        (rn.fit_laws, content),
+    ):
         with pytest.raises(rn.InputError, match=message):
             read(given)
     assert time.process_time() - began < 10

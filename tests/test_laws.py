@@ -12,6 +12,7 @@ from robustnets.distribution.laws import FAMILIES
 from robustnets.distribution.summary import merge, summarise
 from robustnets.models.architecture import Architecture
 from robustnets.storage.checkpoints import read_network
+from robustnets.storage.records import Record, write_record
 
 SCIPY = {
     "normal": stats.norm,
@@ -165,6 +166,48 @@ def test_laws_save_and_load(replicates, tmp_path, scope):
     for name, law in rn.load_laws(tmp_path / "laws.safetensors").items():
         ours, theirs = (one.sample(law.shape, torch.Generator().manual_seed(0)) for one in (law, laws[name]))
         assert ours.shape == law.shape and torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["laws.json", "laws.JSON", "laws", "laws.pt", "~/laws.safetensors", "new/laws.npz"])
+@pytest.mark.parametrize("scope", ["layer", "filter"])
+def test_laws_under_any_name_load_again_or_are_not_written(tmp_path, monkeypatch, name, scope):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    laws = rn.fit_laws([{"w": torch.randn(4, 3, 2, 2)} for _ in range(3)], scope)
+    if (name, scope) == ("laws.json", "filter"):
+        with pytest.raises(rn.InputError, match="safetensors"):
+            laws.save(name)
+        assert not list(tmp_path.iterdir())
+    else:
+        laws.save(name)
+        values = torch.randn(4, 3, 2, 2)
+        assert torch.equal(rn.load_laws(name)["w"].log_prob(values), laws["w"].log_prob(values))
+        assert not (tmp_path / "~").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "message"),
+    [
+        ("normal", {"parameters": {"loc": 0, "scale": -1}}, "scale: it must be greater than 0"),
+        ("normal", {"parameters": {"loc": float("nan"), "scale": 1}}, "loc: it must be a finite"),
+        ("student_t", {"parameters": {"loc": 0, "scale": 1}}, "df"),
+        ("normal", {"family": "cauchy"}, "choose from normal"),
+        ("normal", {"dead": 2}, "dead=2"),
+        ("normal", {"shape": "wide"}, "shape"),
+        ("mixture", {"parameters": {"shares": [0.5, 0.1], "locs": [0, 0], "scales": [1, 1]}}, "do not fit"),
+        ("empirical", {"parameters": {"knots": [1, 0], "ranks": [0.1, 0.9], "tails": [1, 1]}}, "do not fit"),
+        ("filter", {"law/scale/w": torch.ones(7)}, "shapes that fit"),
+        ("filter", {"law/factor/w": torch.eye(5)}, "shapes that fit"),
+        ("filter", {"law/centre/w": torch.full((4, 3, 2, 2), torch.nan)}, "finite"),
+    ],
+)
+def test_stored_laws_are_checked(tmp_path, family, change, message):
+    settings = {"scope": family} if family == "filter" else {"family": family}
+    described, tensors = rn.fit_laws([{"w": torch.randn(4, 3, 2, 2)} for _ in range(2)], **settings).to_stored()
+    (tensors if tensors else described["w"]).update(change)
+    write_record(tmp_path / "laws.safetensors", Record("laws", {"laws": described}), tensors)
+    with pytest.raises(rn.InputError, match=message):
+        rn.load_laws(tmp_path / "laws.safetensors")
 
 
 @pytest.mark.parametrize(

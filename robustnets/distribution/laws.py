@@ -231,7 +231,9 @@ class _StoredLaw(Checked):
             live = _CHECKERS[self.family].validate_python(self.parameters)
         except ValidationError as error:
             fault = error.errors()[0]
-            raise InputError(f"law[{name}].{fault['loc'][0]}: {fault['msg'].replace('Input should', 'it must')}") from None
+            raise InputError(
+                f"law[{name}].{fault['loc'][0]}: {fault['msg'].replace('Input should', 'it must')}"
+            ) from None
         if not live.consistent or (self.dead and not self.dead_width):
             raise InputError(f"law[{name}] has parameters that do not fit each other")
         return LayerLaw(live, self.shape, self.dead, self.dead_width, self.evidence)

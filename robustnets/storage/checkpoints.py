@@ -129,7 +129,9 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) 
             chosen |= dict.fromkeys(names, chosen[given[0]])
 
     used = {copy + name for copy in whole or [prefix] for name in own}
-    unused = {name: one for name, one in state.items() if name not in used and not is_bookkeeping(_past(prefix, name), one)}
+    unused = {
+        name: one for name, one in state.items() if name not in used and not is_bookkeeping(_past(prefix, name), one)
+    }
     if whole:
         _refuse_unused(model, unused, chosen, prefix, source)
     else:  # a layer may know its tensors under older names; if not, torch says what is missing

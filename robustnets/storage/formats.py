@@ -7,7 +7,7 @@ import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import safetensors
 import safetensors.torch
@@ -19,6 +19,7 @@ from robustnets.storage.pickles import defused
 from robustnets.storage.records import Record, read_header, read_record
 
 _CONVERT = "convert it to a PyTorch state dict"
+_DAMAGED = "damaged or is not a checkpoint"
 _HEAD = 512  # bytes: enough for every signature below
 # Keyed by a pattern for the file's first bytes.
 _OTHER_FILES = {
@@ -88,34 +89,40 @@ def _shards(index: Path) -> dict[str, Any]:
 
 
 def _open_file(path: Path) -> tuple[Record | None, object]:
-    with path.open("rb") as stream:
-        head = stream.read(_HEAD)
-    if head[4:9] == b"\0\0\0\0{":  # the header's length, then its JSON
-        return _open_safetensors(path)
-    for signature, what in _OTHER_FILES.items():
-        if re.match(signature, head, re.DOTALL):
+    with path.open("rb") as file:
+        head = file.read(_HEAD)
+        if head[4:9] == b"\0\0\0\0{":  # the header's length, then its JSON
+            return _open_safetensors(path)
+        if what := _other_kind(path, head):
             raise InputError(f"{path} is {what}")
+        return None, _open_torch_file(path, file)
+
+
+def _other_kind(path: Path, head: bytes) -> str | None:
+    if not head.startswith(b"PK"):
+        return next((what for start, what in _OTHER_FILES.items() if re.match(start, head, re.DOTALL)), None)
     try:
-        if head.startswith(b"PK"):
-            with zipfile.ZipFile(path) as archive:
-                names = archive.namelist()
-            if kind := next(what for one, what in _ZIP_FILES.items() if any(re.fullmatch(one, name) for name in names)):
-                raise InputError(f"{path} is {kind}")
-        source = defused(path)
-    except (InputError, PermissionError):
-        raise
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        return _DAMAGED
+    return next((what for one, what in _ZIP_FILES.items() if any(re.fullmatch(one, name) for name in names)), _DAMAGED)
+
+
+def _open_torch_file(path: Path, file: IO[bytes]) -> object:
+    try:
+        file = defused(file)
     except pickle.UnpicklingError as error:
-        raise needs_trust(path, f"is no plain checkpoint ({first_line(error)})") from None
+        raise needs_trust(path, f"is {error}") from None
     except Exception:  # a broken pickle can raise nearly anything
-        raise InputError(f"{path} is damaged or is not a checkpoint") from None
+        raise InputError(f"{path} is {_DAMAGED}") from None
     try:
         with warnings.catch_warnings(action="ignore"):  # of torch's own deprecated storage and tensor types
-            return None, torch.load(source, map_location="cpu", weights_only=True)
+            return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:
         if "EOF" in str(error) or "PytorchStreamReader" in str(error):
             raise InputError(f"{path} is damaged: part of it is missing") from None
-        cause = first_line(error.__context__ or error)[:100]
-        raise needs_trust(path, f"is no plain checkpoint ({cause})") from None
+        raise needs_trust(path, f"is no plain checkpoint ({first_line(error.__context__ or error)[:100]})") from None
 
 
 def needs_trust(path: object, cause: str) -> InputError:

@@ -11,7 +11,6 @@ import pickletools
 import re
 import struct
 import zipfile
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -77,28 +76,29 @@ def _array(raw: bytes | str, dtype: Inert, shape: tuple[int, ...], order: Any) -
     return torch.from_numpy(values.reshape(shape, order="F" if order == "F" else "C").astype(code))
 
 
-def defused(path: Path) -> Path | IO[bytes]:
+def defused(file: IO[bytes]) -> IO[bytes]:
     """What to give `torch.load(weights_only=True)`: the file, or a translated copy if it needs one."""
     torch.serialization.add_safe_globals([Inert])
-    with path.open("rb") as file:
-        is_zip = file.read(2) == b"PK"
-        file.seek(0)
-        if not is_zip:
-            pickles, changes = zip(*(_translated(file) for _ in range(_LEGACY_PICKLES)), strict=True)
-            return io.BytesIO(b"".join([*pickles, file.read()])) if any(changes) else path
-    with zipfile.ZipFile(path) as archive:
-        name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
-        entry: Any = archive.getinfo(name)
-        entry.CRC = entry.CRC or None  # torch can be told to write no checksums
-        translated, changed = _translated(io.BytesIO(archive.read(entry)))
-    if not changed:
-        return path
-    copy = io.BytesIO(path.read_bytes())
-    with zipfile.ZipFile(copy, "a") as archive:
-        archive.filelist.remove(archive.NameToInfo.pop(name))
-        archive.writestr(name, translated)
-    copy.seek(0)
-    return copy
+    file.seek(0)
+    is_zip = file.read(2) == b"PK"
+    file.seek(0)
+    if is_zip:
+        with zipfile.ZipFile(file) as archive:
+            name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+            entry: Any = archive.getinfo(name)
+            entry.CRC = entry.CRC or None  # torch can be told to write no checksums
+            translated, changed = _translated(io.BytesIO(archive.read(entry)))
+        if changed:
+            file.seek(0)
+            with zipfile.ZipFile(file := io.BytesIO(file.read()), "a") as archive:
+                archive.filelist.remove(archive.NameToInfo.pop(name))
+                archive.writestr(name, translated)
+    else:
+        pickles, changes = zip(*(_translated(file) for _ in range(_LEGACY_PICKLES)), strict=True)
+        if any(changes):
+            file = io.BytesIO(b"".join([*pickles, file.read()]))
+    file.seek(0)
+    return file
 
 
 def _translated(stream: IO[bytes]) -> tuple[bytes, bool]:
@@ -132,7 +132,7 @@ def _translated(stream: IO[bytes]) -> tuple[bytes, bool]:
         else:
             operands = _operands(stack, opcode)
             if name == "BINPERSID" and operands[0] == "module":
-                raise pickle.UnpicklingError("it is a whole pickled module, in the format from before torch 1.6")
+                raise pickle.UnpicklingError("a whole pickled module in the format from before torch 1.6")
             if name in _FILLING and operands[0] is _INERT:
                 pack, role = _FILLING[name]
                 written.append(pack + _constant(role) + pickle.TUPLE2 + pickle.BUILD)
