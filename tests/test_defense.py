@@ -165,8 +165,9 @@ def test_serving_imports_neither_lightning_nor_hydra_and_processes_draw_differen
     [
         ({"fraction": 5}, "write 0.05"),
         ({"layers": 4}, "has 3 convolutions"),
-        ({"members": 0}, "at least 1"),
-        ({"combine": "max"}, "mean, vote"),
+        ({"members": 0}, "members=0.* 1"),
+        ({"members": 10**9}, "members=.* 10000"),
+        ({"combine": "max"}, "mean.* or .*vote"),
     ],
 )
 def test_wrong_settings_are_refused(base, laws, options, message):

@@ -1,12 +1,14 @@
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from toys import OwnNet, constant_laws
 
 import robustnets as rn
-from robustnets.defense.drawn import Drawn
-from robustnets.defense.folding import find_pairs, fold
-from robustnets.models.architecture import Architecture
+from robustnets.defense.substitution import Substitution
 
 
 def on_the_boundary(base, images):
@@ -41,42 +43,126 @@ def test_a_clear_image_gets_few_members_and_a_tie_gets_all():
         assert sum(rows) == 512 * members
 
 
-class Tapped(nn.Module):
-    """Only `plain` can be folded: `tapped` also feeds a sum, and `twice` is run without its norm too."""
-
-    def __init__(self):
-        super().__init__()
-        self.plain, self.tapped, self.twice = (nn.Conv2d(3, 3, 3, padding=1) for _ in range(3))
-        self.norms = nn.ModuleList(nn.BatchNorm2d(3) for _ in range(3))
-
-    def forward(self, images):
-        tap = self.tapped(self.norms[0](self.plain(images)).relu())
-        return self.twice(self.norms[2](self.twice(self.norms[1](tap) + tap))).mean((2, 3))
-
-
-@torch.no_grad()
-@pytest.mark.parametrize(("build", "pairs"), [(Tapped, 1), (Architecture("inception_v3", 0.125).build, 94)])
-def test_folding_changes_no_output(build, pairs, sample):
-    network, images = build(), sample[0][:8]
-    network(images)  # gives the norms statistics of their own
-    found = find_pairs(network.eval(), images)
-    with Drawn({}, False, fold(network, found, [])):
-        folded = network(images)
-    assert len(found) == pairs
-    torch.testing.assert_close(folded, network(images), atol=1e-4, rtol=1e-4)
-
-
 @pytest.mark.parametrize("options", [{}, {"padding": 1}, {"ceil_mode": True}, {"stride": 1}, {"dilation": 2}])
 def test_pooling_is_torchs(options):
     inputs = torch.randn(32, 16, 33, 35)
-    with Drawn({}, False):
+    with Substitution({}, 32):
         pooled = nn.MaxPool2d(2, **options)(inputs)
     assert torch.equal(pooled, functional.max_pool2d(inputs, 2, **options))
 
 
 def test_serving_follows_weights_that_are_loaded_later():
-    first, second = (Tapped().eval() for _ in range(2))
+    first, second = (OwnNet().eval() for _ in range(2))
     defended, images = rn.RandomEnsemble(first, {}, fraction=0, members=2), torch.rand(300, 3, 32, 32)
     defended(images)
     defended.base.load_state_dict(second.state_dict())
     torch.testing.assert_close(defended(images), second(images).log_softmax(1), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda images: images * 255, "divide by 255"),
+        (lambda images: images.to(torch.uint8), "divide by 255"),
+        (lambda images: (images - 0.5) / 0.5, "normalise inside"),
+        (lambda images: images.index_fill(3, torch.tensor([0]), torch.nan), "NaN"),
+        (lambda images: images / 0, "infinity"),
+        (lambda images: images.numpy(), "not a ndarray"),
+    ],
+)
+def test_predict_refuses_what_is_not_an_image(base, laws, sample, spoil, message):
+    with pytest.raises(rn.InputError, match=message):
+        rn.RandomEnsemble(base, laws).predict(spoil(sample[0]))
+
+
+def test_attacks_may_step_outside_the_unit_range(base, laws, sample):
+    defended = rn.RandomEnsemble(base, laws, members=2)
+    assert defended(sample[0] + torch.randn_like(sample[0])).isfinite().all()
+    assert defended.predict(sample[0] + 16 / 255).shape == (24,)
+
+
+class Indirect(nn.Module):
+    """Two convolutions, of which `how` runs the first."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.first, self.second, self.how = nn.Conv2d(1, 2, 1), nn.Conv2d(2, 2, 1), how
+        self.never_run = nn.Conv2d(2, 2, 1)
+
+    def forward(self, images):
+        return self.second(self.how(self.first, images)).flatten(1)
+
+
+def in_a_thread(layer, images):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(layer, images).result()
+
+
+def only_if_bright(layer, images):
+    outputs, bright = images.repeat(1, 2, 1, 1), images.flatten(1).mean(1) > 0.5
+    outputs[bright] = layer(images[bright])
+    return outputs
+
+
+@pytest.mark.parametrize("serve", ["forward", "member", "predict"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        in_a_thread,
+        lambda layer, images: layer(images) if len(images) == 1 else in_a_thread(layer, images),
+        lambda layer, images: copy.deepcopy(layer)(images),
+        lambda layer, images: functional.conv2d(images, layer.weight.clone()),
+        lambda layer, images: layer(images) if images.min() > 0.5 else images.repeat(1, 2, 1, 1),
+        only_if_bright,
+    ],
+)
+def test_a_call_whose_draw_took_no_effect_never_answers(how, serve):
+    defended, images = rn.RandomEnsemble(Indirect(how), fraction=0, weight_noise=1), torch.ones(3, 1, 2, 2)
+    images[2] = 0
+    with pytest.raises(rn.InputError, match=r"cannot reach|copies them"):
+        getattr(defended, serve)(images)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_layer_is_refused_if_it_could_be_the_one_to_draw():
+    model, images = nn.Sequential(nn.Conv2d(1, 2, 1), nn.Conv2d(2, 2, 1), nn.Flatten()), torch.rand(2, 1, 2, 2)
+    for scripted in (torch.jit.script(model), nn.Sequential(torch.jit.script(model[0]), *model[1:])):
+        with pytest.raises(rn.InputError, match="scripted"):
+            rn.RandomEnsemble(scripted, fraction=0, weight_noise=1)(images)
+    defended = rn.RandomEnsemble(nn.Sequential(model[0], torch.jit.script(model[1:])), fraction=0, weight_noise=1)
+    assert not torch.equal(defended(images), defended(images))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "how"),
+    [
+        (nn.DataParallel, lambda layer, images: layer(images)),
+        (lambda model: torch.compile(model, backend="eager"), lambda layer, images: layer(images)),
+        (nn.Sequential, lambda layer, images: torch.cat([layer(part) for part in images.split(2)])),
+        (nn.Sequential, lambda layer, images: torch.stack([layer(image) for image in images])),
+        (nn.Sequential, lambda layer, images: sum(layer(torch.cat([images, images.flip(3)])).chunk(2))),
+    ],
+)
+def test_wrapped_split_and_stacked_batches_get_their_draws(wrap, how):
+    model, images = wrap(Indirect(how)), torch.rand(5, 1, 2, 2)
+    defended = rn.RandomEnsemble(model, constant_laws(model, 0.3), fraction=1)
+    nn.init.constant_(next(model.parameters()), 0.3)
+    torch.testing.assert_close(defended.member(images), model(images))
+
+
+def test_without_a_seed_a_call_is_not_one_of_those_that_seeds_give():
+    class Spy:
+        def sample(self, site, count, generator):
+            reseeded = torch.Generator().manual_seed(generator.initial_seed())
+            drawn = torch.rand(count, generator=generator)
+            self.replayed, self.drawn = torch.equal(drawn, torch.rand(count, generator=reseeded)), drawn
+            return drawn
+
+        def apply(self, values, draw):
+            return values
+
+    defended, images = rn.RandomEnsemble(nn.Flatten(), sources=[spy := Spy()]), torch.zeros(5000, 2)
+    defended.with_seed(0).member(images)
+    assert spy.replayed
+    defended.member(images)
+    assert not spy.replayed and len(spy.drawn.unique()) > 4950 and abs(spy.drawn.mean() - 0.5) < 0.03

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_SMALL_PATCH = 128  # up to here a batched matrix product beats a grouped convolution
+# Up to so many weights a filter, a batched matrix product of patches beats a grouped convolution, with which serving
+# the CNN takes a quarter to a third longer.
+_SMALL_PATCH = 128
 
 
 def per_image_convolution(

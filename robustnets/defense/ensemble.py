@@ -1,65 +1,86 @@
 """The random ensemble."""
 
 import copy
+import json
 import math
 import random
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from robustnets.defense.draws import Drawing, Draws
-from robustnets.defense.settling import next_look, settled
-from robustnets.defense.variant import Variant
-from robustnets.distribution.laws import Law
-from robustnets.errors import InputError, require_choice, require_count
+from robustnets.defense.sampler import Sampler, select
+from robustnets.defense.settings import EnsembleSettings
+from robustnets.defense.sites import own_copy
+from robustnets.defense.sources import Source
+from robustnets.defense.sources.stored import describe, restore
+from robustnets.defense.stopping import next_look, settled
+from robustnets.distribution.laws import Law, Laws
+from robustnets.errors import InputError
 from robustnets.hardware import layout_for, rows_per_call, rows_worth_a_call
+from robustnets.quantities import takes
 from robustnets.seeds import derive_seed
-from robustnets.storage.checkpoints import plain_name
 
 Ask = Callable[[range, Tensor], Tensor]
 """From some members and the rows of some images to their logits, (members, rows, classes)."""
 
 _DRAWN_AT_ONCE = 2**16  # numbers, for each image that a call of the base may take
+_LOGITS_KEPT = 100  # counted with a member's draws, so that many members with tiny draws also stay within memory
+_OVERSHOOT = 0.1  # beyond [0, 1]: room for bicubic resizing and unclipped perturbations, none for normalised images
+_TWISTER_WORDS = slice(24, 24 + 624 * 8)  # the bytes of a CPU generator's state that hold its 624 words
+
+
+class _Default(float):
+    """Shows in a signature as the number, and can be told from that number passed."""
+
+
+_DEFAULTS = EnsembleSettings()
+_DEFAULT_FRACTION = _Default(_DEFAULTS.fraction)
 
 
 class RandomEnsemble(nn.Module):
-    """An ensemble whose members are one network with some early weights redrawn for every image.
+    """An ensemble whose members are one network, changed at random for every image.
 
-    It works on its own copy of `model`, always in eval mode, so `model` is never touched.
-
-    Args:
-        model: any module with convolutions that returns logits.
-        laws: from `fit_laws`, by the names of `model`'s parameters.
-        layers: how many convolutions are redrawn, in the order that the forward pass runs them; or their positions.
-        fraction: the share of each one's weights that a member redraws; at least one unless it is 0.
-        members: how many members judge an image.
-        seed: None draws from the operating system's entropy; a number gives a reproducible stream.
-        combine: `mean` averages the members' probabilities; `vote` counts their labels.
-        variant: what else a draw changes: `biases`, `rescale`, `weight_noise`, `input_noise`, `shift`, `mirror`.
+    It works on its own copy of `model`, always in eval mode, so `model` is never touched. Its state dict holds the
+    base, the laws and the settings.
     """
 
+    @takes(EnsembleSettings)
     def __init__(
         self,
         model: nn.Module,
-        laws: Mapping[str, Law],
-        layers: int | Sequence[int] = 1,
-        fraction: float = 0.05,
-        members: int = 10,
+        laws: Mapping[str, Law] | None = None,
+        layers: int | Sequence[int] = _DEFAULTS.layers,
+        fraction: float = _DEFAULT_FRACTION,
+        members: int = _DEFAULTS.members,
         seed: int | None = None,
-        combine: str = "mean",
-        **variant: Any,
+        combine: str = _DEFAULTS.combine,
+        *,
+        sources: Sequence[Source] | None = None,
+        **settings: Any,
     ) -> None:
+        """
+        Args:
+            model: any module that returns logits.
+            laws: from `fit_laws`, by the names of `model`'s parameters. Only redrawn weights need them.
+            seed: None draws from the operating system's entropy; a number gives a reproducible stream.
+            sources: the sources of randomness, applied in this order. No weights are then redrawn by default.
+        """
         super().__init__()
-        require_count("members", members)
-        require_choice("combine", combine, ("mean", "vote"))
-        checked = Variant.parse({"layers": layers, "fraction": fraction} | variant)
-        self.drawing = Drawing(needed_laws(model, laws, checked), checked)
-        self.members, self.combine = int(members), combine
-        self.base = copy.deepcopy(model).eval().requires_grad_(False)
+        settings |= {"layers": layers, "members": members, "combine": combine}
+        if fraction is not _DEFAULT_FRACTION:
+            settings["fraction"] = fraction
+        if sources is not None:
+            if settings.get("source") is not None:
+                raise InputError("give sources or source, not both")
+            settings["source"] = sources
+        checked = EnsembleSettings.parse(settings)
+        self.base = own_copy(_unwrapped(model))
+        self._configure(laws or {}, checked)
         self._stream = None if seed is None else random.Random(derive_seed(seed))
         self._fixed: list[int] = []
         self._layouts: dict[torch.Size, torch.memory_format] = {}
@@ -80,7 +101,11 @@ class RandomEnsemble(nn.Module):
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Tensor:
-        """(N,) labels. An image gets no more members once its answer is settled."""
+        """(N,) labels. An image gets no more members once its answer is settled.
+
+        It refuses images that are not in [0, 1]. A call of the ensemble does not, as attacks step outside.
+        """
+        _require_pixels(images)
         if not len(images):
             return self(images).argmax(1)
         answers = []
@@ -105,8 +130,10 @@ class RandomEnsemble(nn.Module):
         if not len(images := self._prepared(images)):
             return self.base(images)
         if self._fixed:
-            return self._run_fixed(images, self._next_seed() % self.members)
-        return self.drawing.run(self.base, images, self._sample(images, len(images)))
+            return self._run_fixed(images, (self._stream or random.SystemRandom()).getrandbits(63) % self.members)
+        return self._sampler.run(
+            self.base, images, self._sampler.sample(self.base, images, len(images), self._generator(images))
+        )
 
     def freeze(self, seed: int) -> Self:
         """One fixed ensemble: the same members for every image and every call."""
@@ -122,19 +149,57 @@ class RandomEnsemble(nn.Module):
         return twin
 
     @property
+    def frozen(self) -> bool:
+        return bool(self._fixed)
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        """All its sources of randomness, in the order that they are applied."""
+        return tuple(self._sampler.sources)
+
+    @property
+    def laws(self) -> Laws:
+        """Those that its sources need."""
+        return Laws(self._sampler.laws)
+
+    @property
     def settings(self) -> dict[str, Any]:
-        """The arguments that build it again, without those of a variant that are off."""
-        variant = self.drawing.variant.model_dump(mode="json", exclude_defaults=True)
-        return variant | {"members": self.members, "combine": self.combine}
+        """As plain data, without those that are off."""
+        given = list(map(describe, self._settings.given_sources))
+        served = {"members": self.members, "combine": self.combine}
+        return self._settings.described | served | ({"sources": given} if given else {})
+
+    def get_extra_state(self) -> Tensor:
+        """The laws, the settings and any frozen members, as bytes: a state dict of tensors alone goes anywhere."""
+        laws, tensors = self.laws.to_stored()
+        plain = json.dumps({"defense": self.settings, "laws": laws, "frozen": self._fixed})
+        tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+        return _as_tensor(safetensors.torch.save(tensors | {"plain": _as_tensor(plain.encode())}))
+
+    def set_extra_state(self, state: Tensor) -> None:
+        tensors = safetensors.torch.load(state.to("cpu", torch.uint8).numpy().tobytes())
+        plain = json.loads(tensors["plain"].numpy().tobytes())
+        self._configure(Laws.from_stored(plain["laws"], tensors), stored_settings(plain["defense"], self.sources))
+        self._fixed = plain["frozen"]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if prefix + "_extra_state" not in state_dict:  # as in those of 0.2, which hold the base alone
+            state_dict[prefix + "_extra_state"] = self.get_extra_state()
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.settings.items())
+
+    def _configure(self, laws: Mapping[str, Law], settings: EnsembleSettings) -> None:
+        self._sampler, self._settings = Sampler(self.base, laws, settings), settings
+        self.members, self.combine = settings.members, settings.combine
 
     def _combined(self, logits: Tensor) -> Tensor:
         log_mean = log_mean_probability(logits)
         if self.combine == "mean":
             return log_mean
         votes = functional.one_hot(logits.argmax(2), logits.shape[2]).sum(0)
+        # The mean adds about a thousandth of a vote, which breaks ties and keeps each logarithm finite.
         shares = (votes + (log_mean.detach().exp() + 1e-3) / 1000).log().log_softmax(1)
         return shares + (log_mean - log_mean.detach())
 
@@ -143,7 +208,7 @@ class RandomEnsemble(nn.Module):
         images = self._prepared(images)
         size = batch = rows_per_call(images)
         if not self._fixed:
-            each = self.members * (self.drawing.size(self.base, images) + 100)
+            each = self.members * (self._sampler.size(self.base, images) + _LOGITS_KEPT)
             size = max(1, min(8 * batch, _DRAWN_AT_ONCE * batch // each))
         for part in images.split(size):
             yield self._asker(part, batch), torch.arange(len(part), device=part.device)
@@ -151,46 +216,40 @@ class RandomEnsemble(nn.Module):
     def _asker(self, images: Tensor, batch: int) -> Ask:
         if self._fixed:
             return lambda members, rows: torch.stack([self._run_fixed(images[rows], one) for one in members]).float()
-        draws = self._sample(images, self.members * len(images))
-        folded = self.drawing.folded(self.base, images) if self.members * len(images) > 4 * batch else None
-
-        grain = max(2, batch // 8)  # convolutions are compiled for each batch size, so there must be few of those
+        draws = self._sampler.sample(self.base, images, self.members * len(images), self._generator(images))
 
         def run(picks: Tensor) -> Tensor:
-            step = grain if len(picks) > grain else 2
-            padded = torch.cat([picks, picks[:1].expand(-len(picks) % step)]) if len(picks) % step else picks
-            own = {key: tensor[padded] for key, tensor in draws.items()}
-            return self.drawing.run(self.base, images[padded % len(images)], own, folded)[: len(picks)]
+            return self._sampler.run(self.base, images[picks % len(images)], select(draws, picks))
 
         def ask(members: range, rows: Tensor) -> Tensor:
             firsts = torch.arange(members.start, members.stop, device=rows.device)[:, None] * len(images)
             picks = (firsts + rows).flatten()
-            calls = math.ceil(len(picks) / (2 * batch - grain))  # few and even, as each has a fixed cost
-            logits = torch.cat(list(map(run, picks.split(grain * math.ceil(len(picks) / calls / grain)))))
-            return logits.float().view(len(members), len(rows), -1)
+            calls = math.ceil(len(picks) / (2 * batch))  # few and even, as each has a fixed cost
+            return torch.cat(list(map(run, picks.tensor_split(calls)))).float().view(len(members), len(rows), -1)
 
         return ask
 
     def _prepared(self, images: Tensor) -> Tensor:
-        if not images.is_floating_point():
-            raise InputError(f"the defense takes floats in [0, 1], not {images.dtype}; divide by 255")
+        _require_floats(images)
         if images.ndim != 4 or not len(images):
             return images
         if images.shape[1:] not in self._layouts:
             self._layouts[images.shape[1:]] = layout_for(self.base, images[:1])
         return images.contiguous(memory_format=self._layouts[images.shape[1:]])
 
-    def _sample(self, images: Tensor, count: int) -> Draws:
-        # A generator for each pass: nothing is shared between threads, or inherited by a forked process.
-        generator = torch.Generator(images.device).manual_seed(self._next_seed())
-        return self.drawing.sample(self.base, images, count, generator)
+    def _generator(self, images: Tensor) -> torch.Generator:
+        """A new one for each pass: nothing is shared between threads, or inherited by a forked process."""
+        generator = torch.Generator(images.device)
+        if self._stream or images.device.type != "cpu":
+            return generator.manual_seed((self._stream or random.SystemRandom()).getrandbits(63))
+        # A CPU generator keeps 32 bits of a seed, few enough to try them all. So its whole state is filled.
+        state = generator.get_state()
+        state[_TWISTER_WORDS] = _as_tensor(secrets.token_bytes(len(state[_TWISTER_WORDS])))
+        return generator.set_state(state)
 
     def _run_fixed(self, images: Tensor, member: int) -> Tensor:
         generator = torch.Generator().manual_seed(self._fixed[member])  # on the CPU, to be the same on every device
-        return self.drawing.run(self.base, images, self.drawing.sample(self.base, images, 1, generator))
-
-    def _next_seed(self) -> int:
-        return self._stream.getrandbits(63) if self._stream else secrets.randbits(63)
+        return self._sampler.run(self.base, images, self._sampler.sample(self.base, images, 1, generator))
 
 
 def log_mean_probability(logits: Tensor) -> Tensor:
@@ -198,20 +257,38 @@ def log_mean_probability(logits: Tensor) -> Tensor:
     return logits.log_softmax(2).logsumexp(0) - math.log(len(logits))
 
 
-def needed_laws(model: nn.Module, laws: Mapping[str, Law], variant: Variant) -> dict[str, Law]:
-    """The laws that `variant` could need, checked against `model`."""
-    shapes = {plain_name(name): tuple(tensor.shape) for name, tensor in model.named_parameters()}
-    kernels = [name for name, shape in shapes.items() if len(shape) > 2]
-    if variant.deepest > len(kernels):
-        raise InputError(f"layers={variant.layers}, but the model has {len(kernels)} convolutions")
-    if not variant.fraction:
-        return {}
-    if sum(name in laws for name in kernels) < len(variant.positions):
-        absent = next(name for name in kernels if name not in laws)
-        raise InputError(f"there is no law for {absent}; fit the laws to replicates of this architecture")
-    biases = [name for name in shapes if variant.biases and name.endswith("bias")]
-    kept = {name: laws[name] for name in kernels + biases if name in laws}
-    for name, law in kept.items():
-        if law.shape != shapes[name]:
-            raise InputError(f"the law of {name} is for shape {law.shape}, and the model has {shapes[name]}")
-    return kept
+def stored_settings(described: Mapping[str, Any], sources: Sequence[Source]) -> EnsembleSettings:
+    """The checked settings that `RandomEnsemble.settings` gave, with a user's sources taken from `sources`."""
+    plain = {"source": restore(described.get("sources", []), sources) or None} | dict(described)
+    plain.pop("sources", None)
+    return EnsembleSettings.parse(plain, "defense")
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """Without DataParallel and torch.compile around it, which would keep draws from its layers."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    return _unwrapped(model.get_submodule("_orig_mod")) if hasattr(model, "_orig_mod") else model
+
+
+def _require_floats(images: Tensor) -> None:
+    if not isinstance(images, Tensor):
+        raise InputError(f"the defense takes a tensor of floats in [0, 1], not a {type(images).__name__}")
+    if not images.is_floating_point():
+        raise InputError(f"the defense takes floats in [0, 1], not {images.dtype}; divide by 255")
+
+
+def _require_pixels(images: Tensor) -> None:
+    _require_floats(images)
+    if not images.numel():
+        return
+    low, high = images.amin().item(), images.amax().item()
+    if not math.isfinite(low + high):
+        raise InputError("the defense takes floats in [0, 1], and these images hold NaN or infinity")
+    if low < -_OVERSHOOT or high > 1 + _OVERSHOOT:
+        advice = "divide by 255" if low >= 0 else "normalise inside the model instead, and clip any noise"
+        raise InputError(f"the defense takes floats in [0, 1], and these span [{low:.4g}, {high:.4g}]: {advice}")
+
+
+def _as_tensor(content: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)

@@ -1,7 +1,8 @@
 """Finding a network's convolutions, in the order that its forward pass runs them."""
 
+import copy
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,50 +10,65 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from robustnets.defense.variant import Variant
-from robustnets.errors import InputError
+from robustnets.errors import InputError, first_line
 from robustnets.hardware import eval_mode
 
 CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
+OUT_OF_REACH = "a draw cannot reach a layer that is scripted, or that runs in another thread or on copied weights"
 
 
-@dataclass(frozen=True)
-class Site:
-    """A convolution, by the names of its parameters."""
+@dataclass
+class Convolution:
+    """By the names of its parameters."""
 
-    weight: str
+    weight: str | None
+    """None if it runs on weights that are computed or copied."""
     bias: str | None
     """Its own, or the shift of the BatchNorm after it, which would cancel its own."""
+    input: Tensor
 
 
-def find_sites(network: nn.Module, images: Tensor, variant: Variant) -> list[Site]:
-    """The convolutions that `variant` changes."""
-    if not variant.positions:
-        return []
-    with torch.no_grad(), eval_mode(network), _Watching(network) as watching:
-        network(images[:1].clone())
-    if variant.deepest > len(watching.sites):
-        raise InputError(f"layers={variant.layers}, but the forward pass runs {len(watching.sites)} convolutions")
-    sites = []
-    for position in variant.positions:
-        if (site := watching.sites[position - 1]) is None:
-            raise InputError(
-                f"convolution {position} computes its weights (as weight_norm does), so they have no law; "
-                "remove that parametrisation, and fit the laws again"
-            )
-        if variant.biases and site.bias is None:
-            raise InputError(f"biases is set, but convolution {position} has none, and no BatchNorm after it")
-        sites.append(site)
-    return sites
+@torch.no_grad()
+def own_copy(network: nn.Module) -> nn.Module:
+    """A copy in eval mode, whose weights do not learn."""
+    try:
+        copied = copy.deepcopy(network)
+    except (RuntimeError, TypeError) as error:  # it holds a lock, a pool of threads, or weight_norm's weights
+        raise InputError(
+            f"the defense needs its own copy of the model, and copying fails: {first_line(error)}"
+        ) from None
+    for parameter in copied.parameters():
+        parameter.requires_grad_(False)
+    return copied.eval()
 
 
-class _Watching(TorchFunctionMode):
+def first_convolutions(network: nn.Module, images: Tensor, count: int) -> list[Convolution]:
+    """The first `count` that the forward pass runs."""
+    trace = _traced(network, images)
+    if count > len(trace.convolutions):
+        raise InputError(
+            f"layers reaches convolution {count}, but the forward pass runs {len(trace.convolutions)} convolutions"
+            + (f" in the open; {OUT_OF_REACH}" if trace.unused else "")
+        )
+    if trace.unused:
+        # Either never run, as an auxiliary head is, or run out of sight. Only then does a NaN in them spread.
+        poisoned = own_copy(network)
+        for name, kernel in poisoned.named_parameters():
+            if name in trace.unused.values():
+                kernel.fill_(torch.nan)
+        if any(one.input.isnan().any() for one in _traced(poisoned, images).convolutions[:count]):
+            raise InputError(f"the model's first layers run out of sight: {OUT_OF_REACH}")
+    return trace.convolutions[:count]
+
+
+class _Trace(TorchFunctionMode):
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self._names = {id(parameter): name for name, parameter in network.named_parameters()}
-        self._seen = {id(buffer) for buffer in network.buffers()}  # a fixed filter, such as a blur, does not count
+        self._counted = {id(buffer) for buffer in network.buffers()}  # a fixed filter, such as a blur, does not count
         self._channels = 0  # of the last convolution, until a BatchNorm has followed it
-        self.sites: list[Site | None] = []
+        self.convolutions: list[Convolution] = []
+        self.unused = {id(kernel): name for name, kernel in network.named_parameters() if kernel.ndim > 2}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -60,14 +76,24 @@ class _Watching(TorchFunctionMode):
             self._convolution(*args, **kwargs)
         elif func is functional.batch_norm and args[0].shape[1] == self._channels:
             self._channels = 0
-            if (site := self.sites[-1]) and id(kwargs["bias"]) in self._names:
-                self.sites[-1] = replace(site, bias=self._names[id(kwargs["bias"])])
-        return func(*args, **kwargs)
+            self.convolutions[-1].bias = self._names.get(id(kwargs["bias"]), self.convolutions[-1].bias)
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor):  # asking for a shape is no use
+            for argument in (*args, *kwargs.values()):
+                for part in argument if isinstance(argument, list | tuple) else [argument]:
+                    self.unused.pop(id(part), None)
+        return result
 
     def _convolution(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, *_: Any, **__: Any) -> None:
-        if id(weight) not in self._names and id(weight) not in self._seen:
-            self.sites.append(None)
-        elif id(weight) not in self._seen:
-            self._seen.add(id(weight))
-            self.sites.append(Site(self._names[id(weight)], self._names.get(id(bias))))
+        if id(weight) not in self._counted:
+            if id(weight) in self._names:
+                self._counted.add(id(weight))
+            self.convolutions.append(Convolution(self._names.get(id(weight)), self._names.get(id(bias)), input))
             self._channels = len(weight)
+
+
+def _traced(network: nn.Module, images: Tensor) -> _Trace:
+    trace = _Trace(network)
+    with torch.no_grad(), eval_mode(network), trace:
+        network(images[:1].clone())
+    return trace

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from robustnets.defense.files import write_model
+from robustnets.defense.settings import DrawSettings
 from robustnets.defense.variant import Variant
 from robustnets.distribution.laws import load_laws
 from robustnets.study.keys import keyed
@@ -39,7 +40,11 @@ def retraining_step(
     def make(path: Path, finish: Finish) -> None:
         require_sound(base)
         network = space.load(base.path)
-        learner = Members(network, load_laws(laws.path) if laws else {}, variant) if variant.changes else network
+        learner = (
+            Members(network, load_laws(laws.path) if laws else {}, DrawSettings(**dict(variant)))
+            if variant.changes
+            else network
+        )
         result = run_training(space, learner, Design("retrained", 0, settings.seed), recipe, path, label, recorded)
         if is_control and _tuning_accuracy(space, before := space.load(base.path)) > _tuning_accuracy(space, network):
             # A defense must not look good beside a base that more training has spoilt.

@@ -6,9 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from robustnets.defense.draws import Drawing
-from robustnets.defense.ensemble import needed_laws
-from robustnets.defense.variant import Variant
+from robustnets.defense.sampler import Sampler
+from robustnets.defense.settings import DrawSettings
 from robustnets.distribution.laws import CentredLaw, Law
 from robustnets.storage.checkpoints import plain_name
 
@@ -16,15 +15,16 @@ from robustnets.storage.checkpoints import plain_name
 class Members(nn.Module):
     """`network` as a fresh member for every image, drawn from the global generator. Its weights learn."""
 
-    def __init__(self, network: nn.Module, laws: Mapping[str, Law], variant: Variant) -> None:
+    def __init__(self, network: nn.Module, laws: Mapping[str, Law], settings: DrawSettings) -> None:
         super().__init__()
         self.network = network
-        self._drawing = Drawing(centred_on(network, needed_laws(network, laws, variant)), variant)
+        self._sampler = Sampler(network, laws, settings)
+        self._sampler.laws = centred_on(network, self._sampler.laws)
 
     def forward(self, images: Tensor) -> Tensor:
         generator = torch.cuda.default_generators[images.device.index] if images.is_cuda else torch.default_generator
-        draws = self._drawing.sample(self.network, images, len(images), generator)
-        return self._drawing.run(self.network, images, draws)
+        draws = self._sampler.sample(self.network, images, len(images), generator)
+        return self._sampler.run(self.network, images, draws)
 
 
 def centred_on(network: nn.Module, laws: Mapping[str, Law]) -> dict[str, Law]:

@@ -1,3 +1,5 @@
+from dataclasses import dataclass
+
 import pytest
 import torch
 from torch import nn
@@ -6,9 +8,10 @@ from toys import OwnNet, constant_laws
 
 import robustnets as rn
 from robustnets.defense.committee import Committee
-from robustnets.defense.draws import choose
 from robustnets.defense.files import write_model
-from robustnets.defense.variant import Variant
+from robustnets.defense.settings import DrawSettings
+from robustnets.defense.sources import InputNoise, Mirror, RedrawnWeights, Shift, WeightNoise
+from robustnets.defense.sources.redrawn_weights import choose
 from robustnets.storage.records import Record
 from robustnets.training.drawing import Members
 
@@ -71,7 +74,7 @@ def test_members_see_every_shift_and_mirror_image(mirror, columns):
     assert {divmod(place, 10) for place in seen.argmax(1).tolist()} == {(y, x) for y in (3, 4, 5) for x in columns}
 
 
-def test_a_variant_is_saved_and_frozen_whole(base, laws, sample, tmp_path):
+def test_every_setting_is_saved_and_frozen_whole(base, laws, sample, tmp_path):
     variant = {"biases": True, "rescale": True, "weight_noise": 0.1, "input_noise": 0.1, "shift": 2, "mirror": True}
     defended, images = rn.RandomEnsemble(base, laws, [1, 3], members=3, **variant), sample[0]
     rn.save_defense(defended, tmp_path / "defense.safetensors")
@@ -98,7 +101,7 @@ def test_in_training_a_redrawn_weight_learns_only_if_its_law_follows_it():
     others = [{"0.weight": model[0].weight.detach() + 0.01 * torch.randn(4, 1, 1, 1)} for _ in range(3)]
     for scope, gradient in (("layer", 0), ("weight", 6)):
         laws = rn.fit_laws(others, scope, reference=None if scope == "layer" else model)
-        outputs = Members(model, laws, Variant(layers=1, fraction=1))(torch.ones(6, 1, 1, 1))
+        outputs = Members(model, laws, DrawSettings(layers=1, fraction=1))(torch.ones(6, 1, 1, 1))
         assert torch.autograd.grad(outputs.sum(), model[0].weight)[0].flatten().tolist() == [gradient] * 4
 
 
@@ -112,6 +115,88 @@ def test_in_training_a_redrawn_weight_learns_only_if_its_law_follows_it():
         ({"mirorr": True}, "did you mean mirror"),
     ],
 )
-def test_a_wrong_variant_is_refused(base, laws, options, message):
+def test_a_wrong_setting_is_refused(base, laws, options, message):
     with pytest.raises(rn.InputError, match=message):
         rn.RandomEnsemble(base, laws, **options)
+
+
+@dataclass(frozen=True)
+class Brightness:
+    spread: float = 0.2
+
+    def sample(self, site, count, generator):
+        return torch.rand(count, 1, 1, 1, generator=generator, device=generator.device)
+
+    def apply(self, values, draw):
+        return values + self.spread * (2 * draw - 1)
+
+
+class DropConnect:
+    def __init__(self, rate=0.25, layers=1):
+        self.rate, self.layers = rate, layers
+
+    def sample(self, site, count, generator):
+        return torch.rand(count, *site.shape, generator=generator) >= self.rate
+
+    def apply(self, values, draw):
+        return values * draw
+
+
+def test_sources_are_what_the_keywords_stand_for(base, laws, sample):
+    sources = [RedrawnWeights(0.1, 2), WeightNoise(0.2, 2), Mirror(), Shift(1), InputNoise("8/255")]
+    keywords = {"fraction": 0.1, "layers": 2, "weight_noise": 0.2, "mirror": True, "shift": 1, "input_noise": 8 / 255}
+    given, switched = rn.RandomEnsemble(base, laws, sources=sources), rn.RandomEnsemble(base, laws, **keywords)
+    assert given.sources == switched.sources == tuple(sources)
+    assert torch.equal(given.freeze(0)(sample[0]), switched.freeze(0)(sample[0]))
+    assert rn.RandomEnsemble(base, laws, 1, 0.05, sources=[Mirror()]).sources == (RedrawnWeights(0.05), Mirror())
+
+
+def test_a_users_sources_are_applied_in_order_when_serving_and_training():
+    class Doubled(Brightness):
+        def apply(self, values, draw):
+            return 2 * values
+
+    images = torch.full((4000, 1, 1, 1), 0.5)
+    seen = rn.RandomEnsemble(unchanged(), sources=[Brightness(0.1), Doubled()], seed=0).member(images)
+    assert [seen.min().item(), seen.max().item()] == pytest.approx([0.8, 1.2], abs=0.002)
+    model = unchanged()
+    Members(model, {}, DrawSettings(source=DropConnect(0.25)))(images).mean().backward()
+    assert model[0].weight.grad.item() == pytest.approx(0.5 * 0.75, abs=0.015)
+
+
+def test_a_users_source_is_served_frozen_and_saved_but_never_imported(base, sample, tmp_path):
+    own, images, file = [Brightness(), DropConnect(layers=[2])], sample[0], tmp_path / "defense.safetensors"
+    defended = rn.RandomEnsemble(base, sources=[*own, Shift(1)], members=3)
+    assert torch.equal(defended.with_seed(0).predict(images), defended.with_seed(0)(images).argmax(1))
+    torch.testing.assert_close(defended.freeze(1)(images)[3:5], defended.freeze(1)(images[3:5]), atol=1e-4, rtol=1e-4)
+    rn.save_defense(defended, file)
+    assert torch.equal(rn.load_model(file, sources=own).freeze(1)(images), defended.freeze(1)(images))
+    for sources in ([], own[1:], [Brightness(0.3), own[1]]):
+        with pytest.raises(rn.InputError, match=r"draws from Brightness\(spread=0.2\)"):
+            rn.load_model(file, sources=sources)
+
+
+@pytest.mark.parametrize(
+    ("method", "wrong", "message"),
+    [
+        ("sample", lambda self, site, count, generator: torch.rand(count, 1, 1, 1), "generator=generator"),
+        ("sample", lambda self, site, count, generator: torch.zeros(site.shape), "`count` rows"),
+        ("apply", lambda self, values, draw: values.add_(draw), "a new tensor"),
+        ("apply", lambda self, values, draw: values + torch.randn_like(values), "the same draw"),
+        ("apply", None, "needs the methods"),
+    ],
+)
+def test_a_source_that_breaks_the_protocol_is_refused(method, wrong, message):
+    with pytest.raises(rn.InputError, match=message):
+        rn.RandomEnsemble(unchanged(), sources=[type("Own", (Brightness,), {method: wrong})()])(torch.rand(2, 1, 2, 2))
+
+
+def test_a_seed_gives_the_members_that_it_gave_in_release_0_2():
+    model = nn.Sequential(nn.Conv2d(1, 2, 1, bias=False), nn.Conv2d(2, 1, 1, bias=False), nn.Flatten())
+    for layer in model[:2]:
+        layer.weight.data = torch.tensor([1.0, 2.0]).view_as(layer.weight)
+    options = {"weight_noise": 0.1, "input_noise": 0.1, "mirror": True}
+    frozen = rn.RandomEnsemble(model, constant_laws(model, 0.5), 2, 0.5, 3, **options).freeze(7)
+    assert frozen(torch.tensor([[[[0.1, 0.5, 0.9]]]]))[0].tolist() == pytest.approx(
+        [-1.0896, -1.3564, -0.9012], abs=1e-4
+    )

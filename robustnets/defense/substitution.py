@@ -9,33 +9,44 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from robustnets.defense.convolution import per_image_convolution
-from robustnets.defense.folding import Folded
 from robustnets.defense.sites import CONVOLUTIONS
 
 _WORTH_HALVING = 2**19  # values; on fewer, one call beats several
 
 
-class Drawn(TorchFunctionMode):
-    """Inside this block, convolutions and BatchNorm get drawn parameters. It holds for one thread only.
+class RegroupedBatchError(Exception):
+    """The network has split or stacked its images, so that a layer's rows are no longer the draws' rows."""
 
-    `copies` has, by a parameter's id, its value for each image or one value for all.
+
+class Substitution(TorchFunctionMode):
+    """Inside this block, and in this thread only, convolutions and BatchNorm get drawn parameters.
+
+    `drawn` has, by a parameter's id, its value for each of the `rows` images, or one value for all.
     """
 
-    def __init__(self, copies: Mapping[int, Tensor], rescale: bool, folded: Folded | None = None) -> None:
+    def __init__(self, drawn: Mapping[int, Tensor], rows: int, rescale: bool = False) -> None:
         super().__init__()
-        self._copies, self._rescale, self._folded = copies, rescale, folded or Folded({}, set())
+        self._drawn, self._rows, self._rescale = drawn, rows, rescale
+        self.unused = set(drawn)
+        """The ids of the parameters whose draw has not taken effect."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if func in CONVOLUTIONS:
-            return self._convolve(func, *args, **kwargs or {})
-        if func is functional.batch_norm and id(args[1]) in self._folded.norms:
-            return args[0]
-        if func is functional.max_pool2d and _is_plain_halving(*args, **kwargs or {}):
+            return self._convolve(func, *args, **kwargs)
+        if func is functional.max_pool2d and _is_plain_halving(*args, **kwargs):
             return _halved(args[0])
-        result = func(*args, **kwargs or {})
-        if func is functional.batch_norm and id(bias := kwargs["bias"]) in self._copies:
-            return _with_bias(result, self._copies[id(bias)] - bias)
+        result = func(*args, **kwargs)
+        if func is functional.batch_norm and id(bias := kwargs["bias"]) in self._drawn:
+            return _with_bias(result, self._take(bias, result) - bias)
         return result
+
+    def _take(self, parameter: Tensor, inputs: Tensor) -> Tensor:
+        if self._rows > 1 and len(inputs) != self._rows:
+            raise RegroupedBatchError
+        if len(inputs):
+            self.unused.discard(id(parameter))
+        return self._drawn[id(parameter)]
 
     def _convolve(
         self,
@@ -46,15 +57,19 @@ class Drawn(TorchFunctionMode):
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        if (weights := self._copies.get(id(weight))) is None:
-            return func(input, *self._folded.convolutions.get(id(weight), (weight, bias)), *args, **kwargs)
-        if len(weights) == 1:
+        if id(weight) not in self._drawn:
+            return func(input, weight, bias, *args, **kwargs)
+        if input.ndim < weight.ndim:  # one image, with no batch axis
+            return self._convolve(func, input[None], weight, bias, *args, **kwargs)[0]
+        if len(weights := self._take(weight, input)) == 1:
             outputs = func(input, weights[0], None, *args, **kwargs)
         else:
             outputs = per_image_convolution(func, input, weights, *args, **kwargs)
         if self._rescale:
             outputs = outputs * (_size(func(input, weight, None, *args, **kwargs)) / _size(outputs)).to(outputs.dtype)
-        return outputs if bias is None else _with_bias(outputs, self._copies.get(id(bias), bias[None]))
+        if bias is None:
+            return outputs
+        return _with_bias(outputs, self._take(bias, input) if id(bias) in self._drawn else bias[None])
 
 
 def _is_plain_halving(inputs: Tensor, kernel_size: Any, stride: Any = None, *rest: Any, **options: Any) -> bool:
@@ -69,7 +84,7 @@ def _is_plain_halving(inputs: Tensor, kernel_size: Any, stride: Any = None, *res
 
 
 def _halved(inputs: Tensor) -> Tensor:
-    """2x2 max-pooling without the indices that torch always computes, which take most of its time."""
+    """2x2 max-pooling without the indices that torch always computes, which saves up to a tenth of serving."""
     rows = torch.maximum(inputs[..., :-1:2, :], inputs[..., 1::2, :])
     return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
 
