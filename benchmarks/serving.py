@@ -7,7 +7,7 @@ import common
 import torch
 
 import robustnets as rn
-from robustnets.training.adversary import perturbed
+from robustnets.training.objectives.pgd import PGD
 
 MEMBERS, FRACTION = 20, 0.02
 
@@ -26,7 +26,7 @@ def barely_fooling(base, images):
     """The nearest point, on the way to a PGD image, at which the base's answer changes: the hardest to settle."""
     answers = base(images).argmax(1)
     with torch.enable_grad():
-        way = perturbed(base, images, answers, 8 / 255, 3) - images
+        way = PGD(8 / 255, 3).perturb(base, images, answers) - images
     low, high = images.new_zeros(len(images), 1, 1, 1), images.new_ones(len(images), 1, 1, 1)
     for _ in range(8):
         middle = (low + high) / 2

@@ -19,8 +19,8 @@ from robustnets.presets import read_preset
 from robustnets.storage.records import read_header
 from robustnets.training.batches import Batches
 from robustnets.training.designs import Design
-from robustnets.training.fit import accuracy
 from robustnets.training.optimiser import Optimiser
+from robustnets.training.outcome import accuracy
 from robustnets.training.recipes import Recipe
 from robustnets.training.replay import Replayed
 
@@ -96,7 +96,7 @@ def bare(name, width, data, epochs, device):
             loss = functional.cross_entropy(network(images), labels)
         optimiser.zero_grad()
         loss.backward()
-        optimiser.step(rate)
+        optimiser.step(rate=rate)
 
     learn = Replayed(learn, device) if device.type == "cuda" else learn
     rates = [recipe.schedule((step + 0.5) / batches.steps / epochs) for step in range(epochs * batches.steps)]

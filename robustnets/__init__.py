@@ -21,12 +21,17 @@ if TYPE_CHECKING:
     from robustnets.reports.inspection import inspect as inspect
     from robustnets.study.api import train as train
     from robustnets.training.designs import load_resample as load_resample
+    from robustnets.training.fit import train_network as train_network
+    from robustnets.training.module import Classifier as Classifier
+    from robustnets.training.recipes import Recipe as Recipe
 
 # Imported on first use, so that `--help` and serving never pay for the rest.
 _HOMES = {
+    "Classifier": "training.module",
     "Dataset": "data.dataset",
     "InputError": "errors",
     "RandomEnsemble": "defense.ensemble",
+    "Recipe": "training.recipes",
     "Split": "data.dataset",
     "Verdict": "evaluation.verdict",
     "compare": "distribution.comparison",
@@ -41,6 +46,7 @@ _HOMES = {
     "save_defense": "defense.files",
     "score": "evaluation.evaluate",
     "train": "study.api",
+    "train_network": "training.fit",
 }
 __all__ = list(_HOMES)
 

@@ -86,7 +86,11 @@ def rows_worth_a_call(images: Tensor) -> int:
 
 
 def keep_freed_memory() -> None:
-    """Let glibc reuse freed activations, which it would otherwise unmap and fault in again at each step."""
+    """Let glibc reuse freed activations, which it would otherwise unmap and fault in again at each step.
+
+    Without this, training the CNN on CIFAR-10 took 5% to 40% more CPU time, by recipe and precision. It holds for
+    the whole process, so the command line calls it and the library does not.
+    """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)

@@ -6,12 +6,12 @@ import robustnets as rn
 from robustnets.attacks.table import ATTACKS
 from robustnets.distribution.laws import FAMILIES
 from robustnets.storage.records import read_header
-from robustnets.training import module
+from robustnets.training import resident
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("recipe", ["sgd", "fast", "fast_fgsm", "pgd"])
+@pytest.mark.parametrize("recipe", ["sgd", "fast", "fast_fgsm", "pgd", "trades"])
 def test_a_replicate_trains_on_the_gpu_and_loads_on_the_cpu(digits, sample, tmp_path, recipe):
     (file,) = rn.train("cnn", digits, replicates="seed", count=1, recipe=recipe, epochs=5, device="cuda", out=tmp_path)
     assert (rn.load_model(file)(sample[0]).argmax(1) == sample[1]).float().mean() > 0.85
@@ -25,7 +25,7 @@ def test_a_replayed_step_learns_what_a_plain_one_does(digits, tmp_path, monkeypa
         return [row["train_loss"] for row in read_header(file).result["history"]]
 
     replayed = losses(tmp_path / "replayed")
-    monkeypatch.setattr(module, "Replayed", lambda work, device: work)
+    monkeypatch.setattr(resident, "Replayed", lambda work, device: work)
     assert replayed == pytest.approx(losses(tmp_path / "plain"), rel=0.02)
 
 

@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+from scipy.stats import kurtosis
 from torch import nn
 from toys import OwnNet
 
@@ -17,14 +18,16 @@ from robustnets.hardware import pick_precision
 from robustnets.models.architecture import BUILDERS, Architecture
 from robustnets.presets import preset_names, read_preset
 from robustnets.storage.records import read_header
-from robustnets.training import resuming
-from robustnets.training.adversary import perturbed
+from robustnets.training import resident, resuming
 from robustnets.training.batches import Batches
 from robustnets.training.designs import Design
-from robustnets.training.module import Classifier
+from robustnets.training.fit import train_network
+from robustnets.training.objectives.fast_fgsm import FastFGSM
+from robustnets.training.objectives.pgd import PGD
 from robustnets.training.optimiser import Optimiser
-from robustnets.training.outcome import is_sound, status_of
+from robustnets.training.outcome import status_of, stored_status
 from robustnets.training.recipes import Recipe
+from robustnets.training.resident import ResidentClassifier
 
 CPU = torch.device("cpu")
 
@@ -116,7 +119,7 @@ def test_our_sgd_is_torchs():
         for network, optimiser in optimisers.items():
             optimiser.zero_grad()
             network(images).square().mean().backward()
-            optimiser.step(*[torch.tensor(0.5)] * (network is ours))
+            optimiser.step(**{"rate": torch.tensor(0.5)} if network is ours else {})
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-4, rtol=1e-3)
 
 
@@ -127,20 +130,61 @@ def test_a_muon_step_is_nearly_the_gradients_orthogonal_factor(filters):
     layer.weight.grad = torch.randn_like(layer.weight)
     left, _, right = torch.linalg.svd(layer.weight.grad.flatten(1), full_matrices=False)
     optimiser = Optimiser(layer, recipe_of("fast", muon_lr=1))
-    optimiser.step(torch.tensor(1.0))
+    optimiser.step()
     assert torch.linalg.matrix_norm(layer.weight.flatten(1) + left @ right, 2) < 0.36
 
 
-@pytest.mark.parametrize("name", BUILDERS)
-@pytest.mark.parametrize("recipe", preset_names("recipe"))
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [(name, recipe) for name in BUILDERS for recipe in preset_names("recipe") if name == "cnn" or recipe != "trades"],
+)
 def test_a_step_stays_on_its_device_and_never_waits_for_it(digits, name, recipe):
     """A meta tensor has no values, so any `.item()` or branch on one would raise."""
     meta = torch.device("meta")
     batches = batches_of(digits.train[:8], Design("bayesian", 0, 0), meta, cutout=4)
-    module = Classifier(Architecture(name, 0.125).build(), batches, recipe_of(recipe), 0, print, "fp32", False).to(meta)
+    module = ResidentClassifier(Architecture(name, 0.125).build(), recipe_of(recipe, pgd_steps=2), batches).to(meta)
     optimiser = module.configure_optimizers()
-    module.learn(batches.plan(0)[0], torch.ones((), device=meta), min(2, module.recipe.attack_steps))
+    module.learn(batches.plan(0)[0], torch.ones((), device=meta))
     assert {state["velocity"].device for state in optimiser.state.values()} == {meta}
+
+
+def test_a_recorded_step_takes_all_that_varies_as_tensors(digits, monkeypatch):
+    """With a stand-in for the CUDA graph, which like it copies each call's arguments into its first."""
+    recorded = []
+
+    class Replayed:
+        def __init__(self, work, device):
+            self.work, self.held = work, None
+            recorded.append(work.__self__.collapsed)
+
+        def __call__(self, *inputs):
+            self.held = self.held or [tensor.clone() for tensor in inputs]
+            self.work(*(held.copy_(tensor) for held, tensor in zip(self.held, inputs, strict=True)))
+
+    def history(**options):
+        recipe = recipe_of("fast_fgsm", epochs=3, pgd_steps=2)
+        return train_network(
+            Architecture("cnn", 0.125).build(), digits.with_train_images(256), recipe, **options
+        ).history
+
+    monkeypatch.setattr(FastFGSM, "guard", lambda *_: {"fgsm_accuracy": 0.9, "pgd_accuracy": 0.0})
+    monkeypatch.setattr(resident, "Replayed", Replayed)
+    monkeypatch.setattr(ResidentClassifier, "on_gpu", True)
+    assert history(device="cpu", cuda_graph=True) == history(device="cpu")
+    assert recorded == [False, True]
+
+
+def test_one_network_is_trained_in_place_and_measured(digits, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    network = OwnNet()
+    before = network.head.weight.std(correction=0).item()
+    trained = train_network(network, digits, Recipe(epochs=3), device="cpu")
+    right = network(digits.test.images / 255).argmax(1) == digits.test.labels
+    assert trained.status == "ok" and trained.test_accuracy == right.double().mean().item() > 0.8
+    weights = network.head.weight.detach().flatten()
+    moments = {"std": weights.std(correction=0).item(), "kurtosis": kurtosis(weights), "initial_std": before}
+    assert trained.layers["head.weight"] == pytest.approx(moments, rel=1e-3)
+    assert trained.oob_accuracy is None and len(trained.history) == 3 and not list(tmp_path.iterdir())
 
 
 def test_precision_follows_the_hardware(monkeypatch):
@@ -154,7 +198,7 @@ def test_precision_follows_the_hardware(monkeypatch):
     "options", [{}, {"recipe": "fast_fgsm", "model": lambda: OwnNet(dropout=0.2)}, {"recipe": "fast"}]
 )
 def test_an_interrupted_replicate_goes_on_to_the_same_bits(digits, tmp_path, monkeypatch, sent, raised, options):
-    unbroken, step, epochs = train_one(digits, tmp_path / "whole", **options), Classifier.learn, []
+    unbroken, step, epochs = train_one(digits, tmp_path / "whole", **options), ResidentClassifier.learn, []
 
     def interrupted(self, *picks, **options):
         epochs.append(self.current_epoch)
@@ -162,7 +206,7 @@ def test_an_interrupted_replicate_goes_on_to_the_same_bits(digits, tmp_path, mon
             os.kill(os.getpid(), sent)
         return step(self, *picks, **options)
 
-    monkeypatch.setattr(Classifier, "learn", interrupted)
+    monkeypatch.setattr(ResidentClassifier, "learn", interrupted)
     previous = signal.signal(sent, signal.default_int_handler if sent == signal.SIGINT else signal.SIG_DFL)
     with pytest.raises(raised) as stop:
         train_one(digits, tmp_path, **options)
@@ -234,27 +278,21 @@ def test_adversarial_training_is_more_robust(digits, tmp_path):
 
 @pytest.mark.parametrize(("collapsed", "steps", "status"), [({1}, [1, 5, 5], "ok"), ({3}, [1, 1, 1], "collapsed")])
 def test_a_collapse_hands_over_to_pgd_or_is_named(digits, tmp_path, monkeypatch, collapsed, steps, status):
-    used, learn = {}, Classifier.learn
+    used, checks = {}, []
 
-    def noted(self, *picks, attack_steps):
-        used[self.current_epoch] = attack_steps
-        learn(self, *picks, 0)
+    def perturb(self, network, images, labels):
+        used[len(checks)] = self.steps
+        return images
 
-    def guard(self, _):
-        return {"fgsm_accuracy": 0.9, "pgd_accuracy": 0.02 if self.current_epoch + 1 in collapsed else 0.7}
+    def guard(self, *_):
+        checks.append(self)
+        return {"fgsm_accuracy": 0.9, "pgd_accuracy": 0.02 if len(checks) in collapsed else 0.7}
 
-    monkeypatch.setattr(Classifier, "learn", noted)
-    monkeypatch.setattr(Classifier, "_guard", guard)
+    monkeypatch.setattr(PGD, "perturb", perturb)
+    monkeypatch.setattr(FastFGSM, "guard", guard)
     with warnings.catch_warnings(action="ignore"):
         train_one(digits, tmp_path, recipe="fast_fgsm")
     assert list(used.values()) == steps and rn.load_results(tmp_path)["status"].tolist() == [status]
-
-
-@pytest.mark.parametrize("steps", [2, 7])
-def test_pgd_reaches_a_linear_models_worst_corner(steps):
-    model, images = nn.Sequential(nn.Flatten(), nn.Linear(12, 2)), torch.rand(5, 3, 2, 2)
-    worst = (images + 0.1 * model[1].weight.diff(dim=0).sign().view(3, 2, 2)).clamp(0, 1)
-    torch.testing.assert_close(perturbed(model, images, torch.zeros(5).long(), 0.1, steps), worst)
 
 
 def test_a_cutout_is_one_grey_square():
@@ -302,4 +340,4 @@ def test_a_replicate_that_blew_up_is_left_out_though_it_beats_chance(digits, tmp
         assert train_one(digits, tmp_path, lambda: nn.Sequential(nn.Flatten(), nn.Linear(3072, 10)), lr=500) == []
     held = read_header(next(tmp_path.glob("replicates/*.safetensors"))).result
     assert held["test_accuracy"] > 0.3
-    assert not is_sound({"status": "ok", "history": held["history"]})  # as 0.2 stored it
+    assert stored_status({"status": "ok", "history": held["history"]}) == "diverged"  # as 0.2 stored it

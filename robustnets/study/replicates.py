@@ -9,12 +9,12 @@ from torch import nn
 from robustnets.defense.files import write_model
 from robustnets.errors import InputError
 from robustnets.progress import progress_bar
-from robustnets.storage.checkpoints import read_network
 from robustnets.study.keys import keyed
 from robustnets.study.steps import Finish, Given, Step
 from robustnets.study.workspace import Workspace
 from robustnets.training.designs import Design
 from robustnets.training.logs import replicate_logger
+from robustnets.training.outcome import stored_status
 from robustnets.training.recipes import Recipe
 
 
@@ -44,13 +44,8 @@ def replicate_step(space: Workspace, kind: str, index: int) -> Step:
 
     def make(path: Path, finish: Finish) -> None:
         network = space.build(design.init_seed)
-        initial = _moments(network)
         result = run_training(space, network, design, settings.recipe, path, label, recorded)
-        layers = {name: moments | {"initial_std": initial[name]["std"]} for name, moments in _moments(network).items()}
-        size = sum(parameter.numel() for parameter in network.parameters())
-        write_model(
-            path, network, finish(result | {"init_seed": design.init_seed, "parameters": size, "layers": layers})
-        )
+        write_model(path, network, finish(result))
         path.with_suffix(".ckpt").unlink(missing_ok=True)
 
     inputs = {"train": Given(data.train.digest), "test": Given(data.test.digest)}
@@ -69,25 +64,25 @@ def run_training(
     recorded: dict[str, Any],
 ) -> dict[str, Any]:
     """Train `network` in place for the step that writes `path`, going on from the `.ckpt` beside it."""
-    from robustnets.training.fit import fit
+    from robustnets.training.fit import train_network
 
     settings = space.settings
     with (
         replicate_logger(settings.logger, settings.out, path.stem, recorded) as logger,
         progress_bar(label, show=space.show_progress) as advance,
     ):
-        return fit(
+        return train_network(
             network,
             space.data,
-            design,
             recipe,
+            design=design,
             device=space.device,
             precision=settings.precision,
-            replay=not space.factory,
+            cuda_graph=not space.factory,
             checkpoint=path.with_suffix(".ckpt"),
             logger=logger,
             advance=advance,
-        )
+        ).recorded
 
 
 def training_seconds(space: Workspace, recipe: Recipe) -> float:
@@ -96,24 +91,13 @@ def training_seconds(space: Workspace, recipe: Recipe) -> float:
 
 def is_sound(source: Step | Given) -> bool:
     """False for a network that diverged, collapsed or stayed at chance."""
-    return isinstance(source, Given) or source.record.result.get("status", "ok") == "ok"
+    return isinstance(source, Given) or stored_status(source.record.result) == "ok"
 
 
 def require_sound(base: Step | Given) -> None:
     if isinstance(base, Step) and not is_sound(base):
         remedy = "choose another with defense.base, or change recipe.lr or recipe.epochs"
         raise InputError(
-            f"the base, {base.label}, is unusable ({base.record.result['status']}); "
+            f"the base, {base.label}, is unusable ({stored_status(base.record.result)}); "
             + (remedy if base.kind == "replicate" else "change defense.rate or defense.epochs")
         )
-
-
-def _moments(network: nn.Module) -> dict[str, dict[str, float]]:
-    """Each weight matrix's or kernel's standard deviation and excess kurtosis."""
-    moments = {}
-    for name, tensor in read_network(network).parameters.items():
-        if tensor.ndim > 1:
-            centred = tensor.float() - tensor.float().mean()
-            std = centred.square().mean().sqrt()
-            moments[name] = {"std": std.item(), "kurtosis": (centred / std.clamp(min=1e-30)).pow(4).mean().item() - 3}
-    return moments

@@ -58,6 +58,6 @@ def retraining_step(
 
 
 def _tuning_accuracy(space: Workspace, network: nn.Module) -> float:
-    from robustnets.training.fit import accuracy
+    from robustnets.training.outcome import accuracy
 
     return accuracy(network, space.data.for_tuning, space.device, torch.contiguous_format)

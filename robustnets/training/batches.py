@@ -1,15 +1,47 @@
-"""Augmented batches, cut on the device from a data set that lives there."""
+"""Batches: a user's, checked; and ours, cut and augmented on the device from a data set that lives there."""
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from robustnets.data.dataset import Split
+from robustnets.errors import InputError
 from robustnets.seeds import generator_for
 from robustnets.training.designs import Resample
 from robustnets.training.recipes import Recipe
+
+_OVERSHOOT = 0.01  # past [0, 1]: rounding and resizing do that much, and normalising does far more
+
+
+class Batch(NamedTuple):
+    """What a training step takes."""
+
+    images: Tensor
+    """Floats in [0, 1], (N, channels, height, width)."""
+    labels: Tensor
+    """int64, (N,)."""
+    weights: Tensor | None = None
+    """Each image's weight in the loss."""
+
+
+def checked_batch(batch: Any) -> Batch:
+    """What a DataLoader gave, as a `Batch`. Anything after the labels, such as an index, is left out."""
+    match batch:
+        case Batch():
+            return batch
+        case (Tensor() as images, Tensor() as labels, *_):
+            images = images / 255 if images.dtype == torch.uint8 else images
+        case _:
+            raise InputError(f"a batch must be two tensors, (images, labels); this {type(batch).__name__} is not")
+    if labels.is_floating_point() or labels.numel() != len(images):
+        raise InputError(f"labels must be one whole number for each image, not {labels.dtype} of {tuple(labels.shape)}")
+    low, high = torch.stack(images.aminmax()).tolist()
+    if not -_OVERSHOOT <= low <= high <= 1 + _OVERSHOOT:
+        raise InputError(f"images must be in [0, 1], not [{low:.3g}, {high:.3g}]: normalise them inside the network")
+    return Batch(images, labels.long().flatten())
 
 
 class Batches:
@@ -28,25 +60,24 @@ class Batches:
         self._images, self._labels = split.images.to(device), split.labels.to(device)
         self._weights = None if resample.weights is None else resample.weights.to(device)
         self._rows, self._layout, self.device = resample.rows, layout, device
-        self._shift, self._flip, self._cutout, self._seed = recipe.shift, recipe.flip and mirror, recipe.cutout, seed
+        self._shift, self._flip, self._cutout, self.seed = recipe.shift, recipe.flip and mirror, recipe.cutout, seed
         self.size = min(recipe.batch_size, len(split))
         self.steps = len(split) // self.size
 
     def plan(self, epoch: int) -> Tensor:
         """(steps, 4, size): each batch's picks, which are its rows, their two shifts and their flips."""
-        generator = generator_for(self._seed, epoch)
+        generator = generator_for(self.seed, epoch)
         # A subsample is gone through more than once, so that every design takes as many steps.
         passes = range(math.ceil(len(self._labels) / len(self._rows)))
         order = torch.cat([torch.randperm(len(self._rows), generator=generator) for _ in passes])
         shifts = torch.randint(2 * self._shift + 1, (2, len(order)), generator=generator)
         # Each example is mirrored in every other epoch, which shows more variety than independent flips.
-        parity = torch.randint(2, (len(order),), generator=generator_for(self._seed, "flip"))
+        parity = torch.randint(2, (len(order),), generator=generator_for(self.seed, "flip"))
         flips = (parity[order] + epoch) % 2
         picks = torch.stack([self._rows[order], *shifts, flips])[:, : self.steps * self.size]
         return picks.unflatten(1, (self.steps, -1)).transpose(0, 1).contiguous().to(self.device)
 
-    def __getitem__(self, picks: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Float images in [0, 1], their labels, and any weights."""
+    def __getitem__(self, picks: Tensor) -> Batch:
         rows, top, left, flips = picks
         images = self._images.index_select(0, rows)
         if self._shift:
@@ -60,7 +91,7 @@ class Batches:
             down, across = (self._span(len(rows), side) for side in images.shape[2:])
             images = images.masked_fill(down[:, None, :, None] & across[:, None, None, :], 128)
         images = images.to(torch.float32, memory_format=self._layout).div_(255)
-        return images, self._labels[rows], None if self._weights is None else self._weights[rows]
+        return Batch(images, self._labels[rows], None if self._weights is None else self._weights[rows])
 
     def _span(self, count: int, side: int) -> Tensor:
         """(count, side): which pixels a cutout covers along one axis. It may reach past the edge."""

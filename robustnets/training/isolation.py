@@ -45,6 +45,7 @@ def lone_trainer(device: torch.device, **options: Any) -> Iterator[lightning.Tra
             plugins=[VerifiedCheckpoints(), _NoCluster()],
             # Under Slurm, Lightning resumes from any hpc_ckpt_*.ckpt in this folder.
             default_root_dir=stack.enter_context(tempfile.TemporaryDirectory()),
+            enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
             **options,

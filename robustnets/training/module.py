@@ -1,8 +1,8 @@
-"""The Lightning module that trains any classifier by a recipe."""
+"""The LightningModule that trains any classifier by a recipe."""
 
 import math
-from collections.abc import Callable
-from functools import partial
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import lightning
@@ -10,113 +10,139 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from robustnets.hardware import eval_mode, mixed
-from robustnets.progress import Advance
-from robustnets.seeds import derive_seed
-from robustnets.training.adversary import has_collapsed, perturbed
-from robustnets.training.batches import Batches
+from robustnets.errors import InputError
+from robustnets.hardware import eval_mode
+from robustnets.presets import read_preset
+from robustnets.training.batches import Batch, checked_batch
+from robustnets.training.objectives.adversarial import Adversarial
+from robustnets.training.objectives.cross_entropy import CrossEntropy
+from robustnets.training.objectives.fast_fgsm import FastFGSM, has_collapsed
+from robustnets.training.objectives.pgd import PGD
+from robustnets.training.objectives.protocol import Objective
+from robustnets.training.objectives.trades import TRADES
 from robustnets.training.optimiser import Optimiser
 from robustnets.training.recipes import Recipe
-from robustnets.training.replay import Replayed
 
-_GUARD_STEPS = 10
+_VALIDATION_STEPS = 10  # of PGD: enough to choose an epoch by, though no verdict
+_NOT_THE_MODULES = ("epochs", "batch_size", "shift", "flip", "cutout")
 
 
 class Classifier(lightning.LightningModule):
-    """Its one "batch" is a whole epoch, as Lightning's hooks take longer than a small step does.
+    """A network with a recipe's objective, optimiser and schedule, for any `lightning.Trainer`.
 
-    With `replay`, a GPU records the step once and repeats it, which is right only for a network whose forward
-    pass is the same kernels every time.
+    Batches are `(images, labels)`, with images as floats in [0, 1] or as uint8. The schedule spans the Trainer's
+    steps, and the DataLoader decides the batch size and augmentation. It logs `train_loss` and `train_accuracy`;
+    `val_loss`, `val_accuracy` and, if `eps` is above 0, `val_robust_accuracy` under PGD; and the same for `test`.
     """
 
-    def __init__(
-        self,
-        network: nn.Module,
-        batches: Batches,
-        recipe: Recipe,
-        seed: int,
-        advance: Advance,
-        precision: str,
-        replay: bool,
-    ) -> None:
+    def __init__(self, network: nn.Module, recipe: str | Recipe | Mapping[str, Any] = "sgd", **settings: Any) -> None:
+        """`network` maps images to logits. `recipe` is a preset's name or a `Recipe`; keywords change its fields."""
         super().__init__()
-        self.automatic_optimization = False
+        if not isinstance(network, nn.Module):
+            raise InputError(f"the network must be a torch.nn.Module, not {network!r}")
+        values = (read_preset("recipe", recipe) if isinstance(recipe, str) else dict(recipe)) | settings
+        if isinstance(values.get("objective"), str):
+            raise InputError(f"an objective is never loaded by its name: pass objective={values['objective']}(...)")
+        if unused := [name for name in _NOT_THE_MODULES if name in settings]:
+            warnings.warn(f"{', '.join(unused)}: no effect, as your Trainer and DataLoader decide", stacklevel=2)
         self.network = network
-        self.batches, self.recipe, self.seed, self.advance = batches, recipe, seed, advance
-        self.history: list[dict[str, float]] = []
-        self._precision, self._replay = precision, replay and precision != "fp16"  # the scaler waits for the GPU
-        self._scaler = torch.amp.GradScaler(batches.device.type, enabled=precision == "fp16")
-        self._totals = torch.zeros(2, device=batches.device)
-        self._learners: dict[int, Callable[[Tensor, Tensor], None]] = {}
+        self.recipe = Recipe.parse(values, "recipe")
+        self.objective = _objective_of(self.recipe)
+        self.collapsed = False
+        """Whether the guard of fast FGSM has seen catastrophic overfitting, so that its fallback has taken over."""
+        self._save_recipe()
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        self.optimiser = Optimiser(self.network, self.recipe)
-        return self.optimiser
+    def _save_recipe(self) -> None:
+        """As plain values, so that checkpoints load with `weights_only=True`."""
+        own = self.recipe.objective
+        name = None if own is None else getattr(own, "__name__", type(own).__name__)
+        self.save_hyperparameters({"recipe": dict(self.recipe) | {"objective": name}})
 
-    def training_step(self, *_: Any) -> None:
-        epoch, steps = self.current_epoch, self.batches.steps
-        torch.manual_seed(derive_seed(self.seed, "layers", epoch))  # dropout, draws and the adversary
-        self._totals.zero_()
-        done = [(epoch + (step + 0.5) / steps) / self.recipe.epochs for step in range(steps)]
-        rates = torch.tensor(list(map(self.recipe.schedule, done)), device=self.device)
-        learn = self._learner()
-        for share, picks, rate in zip(done, self.batches.plan(epoch), rates, strict=True):
-            self.advance(share, f"epoch {epoch + 1}/{self.recipe.epochs}")
-            learn(picks, rate)
-            if self.trainer.received_sigterm:
-                raise SystemExit
-        loss, accuracy = (self._totals / steps).tolist()
-        guarded = self._guard(picks) if self.recipe.guard and self.recipe.adversary == "fgsm" else {}
-        self.history.append({"epoch": epoch + 1, "train_loss": loss, "train_accuracy": accuracy} | guarded)
-        self._log(self.history[-1])
-        if not math.isfinite(loss):
-            self.trainer.should_stop = True
+    def forward(self, images: Tensor) -> Tensor:
+        """Logits, (N, classes)."""
+        return self.network(images)
 
-    def learn(self, picks: Tensor, rate: Tensor, attack_steps: int) -> None:
-        """One step, which never waits for the device."""
-        images, labels, weights = self.batches[picks]
-        with mixed(self._precision, self.device):
-            if attack_steps:
-                images = perturbed(self.network, images, labels, self.recipe.eps, attack_steps)
-            logits = self.network(images)
-            smoothing = self.recipe.label_smoothing
-            losses = functional.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
-        loss = (losses if weights is None else losses * weights).mean()
-        self._totals += torch.stack([loss.detach(), (logits.argmax(1) == labels).float().mean()])
-        self.optimiser.zero_grad()
-        self._scaler.scale(loss).backward()
-        self._scaler.step(self.optimiser, rate=rate)
-        self._scaler.update()
+    def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
+        self._last_batch = images, labels, weights = checked_batch(batch)
+        fallback = self.objective.fallback if self.collapsed and isinstance(self.objective, FastFGSM) else None
+        match (fallback or self.objective)(self.network, images, labels):
+            case (Tensor() as losses, Tensor() as logits) if losses.shape == labels.shape and logits.ndim == 2:
+                loss = (losses if weights is None else losses * weights).mean()
+            case _:
+                raise InputError(
+                    "an objective returns (losses, logits), with one loss for each image: use reduction='none'"
+                )
+        self.log_step(loss.detach(), _accuracy(logits, labels), len(labels))
+        return loss
 
-    def _learner(self) -> Callable[[Tensor, Tensor], None]:
-        """After a collapse, PGD takes over from FGSM."""
-        steps = self.recipe.pgd_steps if any(map(has_collapsed, self.history)) else self.recipe.attack_steps
-        if steps not in self._learners:
-            learn = partial(self.learn, attack_steps=steps)
-            self._learners[steps] = Replayed(learn, self.device) if self._replay and self.on_gpu else learn
-        return self._learners[steps]
+    def log_step(self, loss: Tensor, accuracy: Tensor, size: int) -> None:
+        """Log a training batch of `size` images."""
+        scores = {"train_loss": loss, "train_accuracy": accuracy}
+        self.log_dict(scores, on_step=True, on_epoch=True, prog_bar=True, batch_size=size)
 
-    def _guard(self, picks: Tensor) -> dict[str, float]:
-        """One batch's accuracy under the training attack, and under one that a collapse does not fool."""
-        images, labels, _ = self.batches[picks]
-        scores = {}
-        with eval_mode(self.network), mixed(self._precision, self.device):
-            for name, steps in (("fgsm_accuracy", 1), ("pgd_accuracy", _GUARD_STEPS)):
-                logits = self.network(perturbed(self.network, images, labels, self.recipe.eps, steps))
-                scores[name] = (logits.argmax(1) == labels).float().mean().item()
+    def on_train_epoch_end(self) -> None:
+        if hasattr(self, "_last_batch"):  # a run resumed at an epoch's very end has seen none
+            self.log_dict(self.guard(self._last_batch), sync_dist=True)
+
+    def guard(self, batch: Batch) -> dict[str, float]:
+        """Test guarded fast FGSM for catastrophic overfitting, and return the scores. Other objectives have none."""
+        if not (isinstance(self.objective, FastFGSM) and self.objective.fallback):
+            return {}
+        scores = self.objective.guard(self.network, batch.images, batch.labels)
+        self.collapsed |= self.trainer.strategy.reduce_boolean_decision(has_collapsed(scores), all=False)
         return scores
 
-    def _log(self, row: dict[str, float]) -> None:
-        if self.logger:
-            self.logger.log_metrics(row, step=int(row["epoch"]))
-            self.logger.save()
+    def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+        self._score("val", batch)
+
+    def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+        self._score("test", batch)
+
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        """Logits, for a batch with or without labels."""
+        images = batch[0] if isinstance(batch, list | tuple) else batch
+        return self(checked_batch((images, torch.zeros(len(images), dtype=torch.long))).images)
+
+    def _score(self, stage: str, batch: Any) -> None:
+        images, labels, _ = checked_batch(batch)
+        logits = self(images)
+        scores = {"loss": functional.cross_entropy(logits, labels), "accuracy": _accuracy(logits, labels)}
+        if eps := self.objective.eps if isinstance(self.objective, Adversarial) else self.recipe.eps:
+            # Lightning validates in inference mode, whose tensors take no gradient until they are copied.
+            with torch.inference_mode(False), eval_mode(self.network):
+                attacked = PGD(eps, _VALIDATION_STEPS).perturb(self.network, images.clone(), labels.clone())
+            withstood = (logits.argmax(1) == labels) & (self(attacked).argmax(1) == labels)
+            scores["robust_accuracy"] = withstood.float().mean()
+        named = {f"{stage}_{name}": score for name, score in scores.items()}
+        self.log_dict(named, prog_bar=True, batch_size=len(labels), sync_dist=True)
+
+    def configure_optimizers(self) -> Any:
+        optimiser, steps = Optimiser(self.network, self.recipe), self.trainer.estimated_stepping_batches
+        if not 0 < steps < math.inf:
+            warnings.warn("the run has no known length, so the rate stays at its peak: set max_steps", stacklevel=2)
+            return optimiser
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: self.recipe.schedule((step + 0.5) / steps))
+        return {"optimizer": optimiser, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint |= {"history": self.history, "MixedPrecision": self._scaler.state_dict()}
+        checkpoint["collapsed"] = self.collapsed
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.history = checkpoint["history"]
-        if scaler := checkpoint.get("MixedPrecision"):
-            self._scaler.load_state_dict(scaler)
-        for row in self.history:  # a resumed run's log is whole
-            self._log(row)
+        self.collapsed = checkpoint.get("collapsed", False)
+
+
+def _objective_of(recipe: Recipe) -> Objective:
+    if recipe.objective is not None:
+        return recipe.objective
+    eps, steps, smoothing = recipe.eps, recipe.pgd_steps, recipe.label_smoothing
+    objectives: dict[str, Objective] = {
+        "none": CrossEntropy(smoothing),
+        "fgsm": FastFGSM(eps, smoothing, fallback=PGD(eps, steps, smoothing) if recipe.guard else None),
+        "pgd": PGD(eps, steps, smoothing),
+        "trades": TRADES(eps, steps, recipe.beta, smoothing),
+    }
+    return objectives[recipe.adversary]
+
+
+def _accuracy(logits: Tensor, labels: Tensor) -> Tensor:
+    return (logits.argmax(1) == labels).float().mean()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from robustnets.data.dataset import Split
+from robustnets.storage.checkpoints import read_network
 
 Status = Literal["ok", "diverged", "collapsed", "at chance"]
 
@@ -16,6 +18,42 @@ Status = Literal["ok", "diverged", "collapsed", "at chance"]
 _DIVERGED_LOSS = 100  # nats: on average, the right class's probability underflows in float32
 _DIVERGED_SPAN = 1e6  # between an image's logits: float32 then resolves them only to a tenth of a nat
 _STANDARD_ERRORS = 3  # by which accuracy must beat always answering with the commonest class
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trained:
+    """What `train_network` measured. Accuracies are in [0, 1]."""
+
+    status: Status
+    test_accuracy: float
+    test_loss: float
+    """Cross-entropy, in nats."""
+    oob_accuracy: float | None = None
+    """On the training images that its resample left out of the bag; None if it saw them all."""
+    train_images: int
+    history: list[dict[str, float]]
+    """Each epoch's `train_loss` and `train_accuracy`, and any scores of the guard."""
+    init_seed: int
+    """The seed from which its design says to initialise it."""
+    parameters: int
+    layers: dict[str, dict[str, float]]
+    """Each weight matrix's or kernel's `std` and excess `kurtosis`, and its `initial_std`."""
+
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """As plain values, for a record."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+def layer_moments(network: nn.Module) -> dict[str, dict[str, float]]:
+    """Each weight matrix's or kernel's standard deviation and excess kurtosis."""
+    moments = {}
+    for name, tensor in read_network(network).parameters.items():
+        if tensor.ndim > 1:
+            centred = tensor.float() - tensor.float().mean()
+            std = centred.square().mean().sqrt()
+            moments[name] = {"std": std.item(), "kurtosis": (centred / std.clamp(min=1e-30)).pow(4).mean().item() - 3}
+    return moments
 
 
 @torch.no_grad()
@@ -44,8 +82,8 @@ def status_of(network: nn.Module, logits: Tensor, labels: Tensor) -> Status:
     return "ok" if (logits.argmax(1) == labels).double().mean() > needed else "at chance"
 
 
-def is_sound(result: Mapping[str, Any]) -> bool:
-    """Whether a stored training neither diverged, collapsed nor stayed at chance."""
+def stored_status(result: Mapping[str, Any]) -> Status:
+    """The status of a stored training."""
     # A record without a test loss was judged on finite weights alone, so its training loss must tell.
     last = {} if "test_loss" in result else (result.get("history") or [{}])[-1]
-    return result.get("status", "ok") == "ok" and last.get("train_loss", 0) < _DIVERGED_LOSS
+    return "diverged" if last.get("train_loss", 0) > _DIVERGED_LOSS else result.get("status", "ok")

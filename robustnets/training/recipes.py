@@ -1,46 +1,78 @@
-"""How a network is trained. The presets are in conf/recipe."""
+"""How a network is trained. The defaults are `recipe=sgd`; the other presets are in conf/recipe."""
 
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from robustnets.quantities import Checked, Count, Number, Share, Whole
 
 
 class Recipe(Checked):
-    name: str
-    epochs: Annotated[Count, Field(le=100_000)]
-    batch_size: Annotated[Count, Field(ge=2)]
-    lr: Annotated[Number, Field(gt=0)]
-    """SGD's peak rate. It rises linearly over the `warmup` share of the steps, then falls linearly to zero."""
-    muon_lr: Annotated[Number, Field(ge=0)]
+    """An objective, an optimiser with its schedule, and augmentation."""
+
+    name: str = "sgd"
+    """What reports call the recipe."""
+    epochs: Annotated[Count, Field(le=100_000)] = 4
+    """Passes over the training images."""
+    batch_size: Annotated[Count, Field(ge=2)] = 128
+    """Images in a step."""
+    lr: Annotated[Number, Field(gt=0)] = 0.1
+    """SGD's peak learning rate."""
+    muon_lr: Annotated[Number, Field(ge=0)] = 0.0
     """Above 0, the convolutions take Muon's steps at this peak rate instead."""
-    warmup: Annotated[Share, Field(lt=1)]
-    momentum: Annotated[Share, Field(gt=0, lt=1)]
-    weight_decay: Annotated[Number, Field(ge=0)]
-    label_smoothing: Share
-    shift: Annotated[Whole, Field(le=16)]
+    warmup: Annotated[Share, Field(lt=1)] = 0.2
+    """The share of the steps over which the rate rises linearly to its peak. It then falls linearly to zero."""
+    momentum: Annotated[Share, Field(gt=0, lt=1)] = 0.9
+    """SGD's Nesterov momentum."""
+    weight_decay: Annotated[Number, Field(ge=0)] = 0.0005
+    """SGD's weight decay, on kernels and matrices but not on biases or normalisation."""
+    label_smoothing: Share = 0.0
+    """The share of each label that is spread evenly over all classes."""
+    shift: Annotated[Whole, Field(le=16)] = 2
     """The largest random translation, in pixels."""
-    flip: bool
-    adversary: Literal["none", "fgsm", "pgd"]
-    eps: Share
-    """The adversary's L-infinity radius."""
-    # A setting with a default enters a replicate's key only when it differs from it.
-    pgd_steps: Annotated[Count, Field(ge=2, le=1000)] = 5
-    guard: bool = False
-    """Test FGSM training for a collapse after each epoch, and go on with PGD after one."""
+    flip: bool = True
+    """Mirror each image in every other epoch, if the data set allows it."""
     cutout: Annotated[Whole, Field(le=1024)] = 0
     """The side of a random square that is painted grey, in pixels."""
+    adversary: Literal["none", "fgsm", "pgd", "trades"] = "none"
+    """The objective: cross-entropy alone, fast FGSM, PGD adversarial training, or TRADES."""
+    eps: Share = 0.0
+    """The adversary's L-infinity radius, for images in [0, 1]."""
+    pgd_steps: Annotated[Count, Field(ge=2, le=1000)] = 5
+    """The adversary's steps, for PGD and TRADES."""
+    guard: bool = False
+    """Test fast FGSM for catastrophic overfitting after each epoch, and go on with PGD after it."""
+    beta: Annotated[Number, Field(ge=0)] = 6.0
+    """The weight of robustness in TRADES."""
+    objective: Callable[..., Any] | None = None
+    """Your own objective, in place of `adversary`: (network, images, labels) -> (each image's loss, logits)."""
+
+    @model_validator(mode="after")
+    def _one_objective(self) -> Self:
+        if isinstance(self.objective, type):
+            raise ValueError(f"recipe.objective takes an object, not its class: write {self.objective.__name__}(...)")
+        if self.objective is not None and (self.adversary != "none" or self.label_smoothing):
+            raise ValueError(
+                "recipe.objective is the whole loss: use it with recipe=sgd, or with recipe.adversary=none "
+                "and recipe.label_smoothing=0"
+            )
+        return self
 
     @property
     def attack_steps(self) -> int:
-        return {"none": 0, "fgsm": 1, "pgd": self.pgd_steps}[self.adversary]
+        """Of the adversary, for each batch."""
+        return {"none": 0, "fgsm": 1}.get(self.adversary, self.pgd_steps)
 
     @property
     def passes(self) -> int:
-        """Forward and backward passes in a step."""
-        return 1 + self.attack_steps
+        """Forward and backward passes in a step, for estimates of time."""
+        return 1 + self.attack_steps + (self.adversary == "trades")
+
+    def against(self, adversary: str, eps: float) -> Self:
+        """This recipe with another objective: that adversary, guarded."""
+        return self.parse(dict(self) | {"adversary": adversary, "eps": eps, "guard": True, "objective": None})
 
     def schedule(self, done: float) -> float:
         """The rate's multiplier once the share `done` of the steps is taken."""
-        return done / self.warmup if done < self.warmup else (1 - done) / (1 - self.warmup)
+        return done / self.warmup if done < self.warmup else max(0.0, 1 - done) / (1 - self.warmup)
