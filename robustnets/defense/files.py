@@ -58,7 +58,7 @@ def load_model(
         key: chooses among several networks in one file, such as `model_ema`.
         sources: your own sources of randomness, where the file is a defense that was saved with some.
     """
-    record, tensors = read_checkpoint(file)
+    record, tensors = read_checkpoint(file, key)
     if record and record.kind not in ("replicate", "retrained", "defense"):
         raise InputError(f"{file} holds {record.kind}, not a model")
     weights = {name: tensor for name, tensor in tensors.items() if not name.startswith(LAW_PREFIX)}
