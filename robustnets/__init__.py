@@ -10,6 +10,12 @@ if TYPE_CHECKING:
     from robustnets.defense.ensemble import RandomEnsemble as RandomEnsemble
     from robustnets.defense.files import load_model as load_model
     from robustnets.defense.files import save_defense as save_defense
+    from robustnets.defense.sources import InputNoise as InputNoise
+    from robustnets.defense.sources import Mirror as Mirror
+    from robustnets.defense.sources import RedrawnWeights as RedrawnWeights
+    from robustnets.defense.sources import Shift as Shift
+    from robustnets.defense.sources import Source as Source
+    from robustnets.defense.sources import WeightNoise as WeightNoise
     from robustnets.distribution.comparison import compare as compare
     from robustnets.distribution.fitting import fit_laws as fit_laws
     from robustnets.distribution.laws import load_laws as load_laws
@@ -30,10 +36,16 @@ _HOMES = {
     "Classifier": "training.module",
     "Dataset": "data.dataset",
     "InputError": "errors",
+    "InputNoise": "defense.sources",
+    "Mirror": "defense.sources",
     "RandomEnsemble": "defense.ensemble",
     "Recipe": "training.recipes",
+    "RedrawnWeights": "defense.sources",
+    "Shift": "defense.sources",
+    "Source": "defense.sources",
     "Split": "data.dataset",
     "Verdict": "evaluation.verdict",
+    "WeightNoise": "defense.sources",
     "compare": "distribution.comparison",
     "evaluate": "evaluation.evaluate",
     "fit_laws": "distribution.fitting",
