@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from robustnets.reports.inspection import inspect as inspect
     from robustnets.study.api import train as train
     from robustnets.training.designs import load_resample as load_resample
+    from robustnets.tuning.api import retrain as retrain
+    from robustnets.tuning.api import tune as tune
     from robustnets.training.fit import train_network as train_network
     from robustnets.training.module import Classifier as Classifier
     from robustnets.training.recipes import Recipe as Recipe
@@ -55,10 +57,12 @@ _HOMES = {
     "load_model": "defense.files",
     "load_resample": "training.designs",
     "load_results": "reports.frame",
+    "retrain": "tuning.api",
     "save_defense": "defense.files",
     "score": "evaluation.evaluate",
     "train": "study.api",
     "train_network": "training.fit",
+    "tune": "tuning.api",
 }
 __all__ = list(_HOMES)
 

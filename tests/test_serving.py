@@ -68,6 +68,8 @@ def test_serving_follows_weights_that_are_loaded_later():
         (lambda images: images.index_fill(3, torch.tensor([0]), torch.nan), "NaN"),
         (lambda images: images / 0, "infinity"),
         (lambda images: images.numpy(), "not a ndarray"),
+        (lambda images: images.permute(0, 2, 3, 1), r"shape \(24, 32, 32, 3\)"),
+        (lambda images: images[0], r"shape \(3, 32, 32\)"),
     ],
 )
 def test_predict_refuses_what_is_not_an_image(base, laws, sample, spoil, message):

@@ -1,11 +1,13 @@
 import pytest
 import torch
+from test_sources import Brightness
 from toys import OwnNet
 
 import robustnets as rn
 from robustnets.reports.results import of_kind, read_results
 from robustnets.study import tuning
 from robustnets.study.searches import SEARCHES
+from robustnets.tuning import candidates as library
 
 TUNED = "QUICK defense=tuned defense.epochs=1 defense.images=12 defense.clean_images=60 defense.eps=16/255"
 
@@ -13,7 +15,8 @@ TUNED = "QUICK defense=tuned defense.epochs=1 defense.images=12 defense.clean_im
 @pytest.fixture(autouse=True)
 def _short_search(monkeypatch):
     candidates = [{"epochs": 0, "fraction": 0.02, "shift": 1, "mirror": True}, {"input_noise": 0.1}]
-    monkeypatch.setitem(SEARCHES, "all", [*candidates, {"epochs": 0, "shift": 16}])
+    for searches in (SEARCHES, library.SEARCHES):
+        monkeypatch.setitem(searches, "all", [*candidates, {"epochs": 0, "shift": 16}])
 
 
 def results(folder, kind):
@@ -75,3 +78,32 @@ def test_defenses_are_plotted_together_and_only_redrawing_counts_for_the_claims(
     page = (tmp_path / "runs/demo/report.html").read_text("utf-8")
     assert "Clean against robust accuracy" in page and "the mean of 3 seed replicates" in page
     assert page.count("It needs a verdict on a defense.") == 2
+
+
+def test_python_tunes_and_retrains_as_the_verb_does(cli, tmp_path, replicates, base, digits, sample):
+    before, options = base(sample[0]), {"images": 12, "clean_images": 60, "eps": "16/255", "progress": False}
+    cli(f"defend data=digits {TUNED.removeprefix('QUICK')} defense.budget=0.05 checkpoint={replicates[2]} out=tuned")
+    cli(f"defend data=digits defense.epochs=1 defense.shift=1 defense.mirror=true checkpoint={replicates[2]} out=more")
+    tuned, retrained = rn.tune(base, digits, 0.05, 1, **options), rn.retrain(base, digits, 1, shift=1, mirror=True)
+    for ours, folder in ((retrained, "more"), (tuned, "tuned")):
+        (saved,) = of_kind(read_results(tmp_path / folder), "defense")
+        assert torch.equal(ours.with_seed(0)(sample[0]), rn.load_model(saved.path).with_seed(0)(sample[0]))
+    assert list(map(vars, tuned.trials)) == saved.held["tuning"]
+    assert torch.equal(base(sample[0]), before)
+
+
+def test_a_base_learns_to_withstand_a_users_source(base, digits):
+    sources, test = [Brightness(0.9)], digits.for_verdicts
+    trained = rn.retrain(base.requires_grad_(False), digits, 1, sources=sources, members=1, progress=False)
+    untrained = rn.RandomEnsemble(base, sources=sources, members=1)
+    was, now = (rn.score(model, test.images, test.labels, draws=2) for model in (untrained, trained))
+    assert now.low > was.high and trained.sources == tuple(sources)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"budget": 1}, "write 0.01"), ({"shift": 2}, "chooses shift itself"), ({"layers": 9}, "has 3 convolutions")],
+)
+def test_wrong_tuning_is_refused(base, digits, options, message):
+    with pytest.raises(rn.InputError, match=message):
+        rn.tune(base, digits, **options)

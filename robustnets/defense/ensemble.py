@@ -20,7 +20,7 @@ from robustnets.defense.sources import Source
 from robustnets.defense.sources.stored import describe, restore
 from robustnets.defense.stopping import next_look, settled
 from robustnets.distribution.laws import Law, Laws
-from robustnets.errors import InputError
+from robustnets.errors import InputError, first_line
 from robustnets.hardware import layout_for, rows_per_call, rows_worth_a_call
 from robustnets.quantities import takes
 from robustnets.seeds import derive_seed
@@ -79,11 +79,13 @@ class RandomEnsemble(nn.Module):
                 raise InputError("give sources or source, not both")
             settings["source"] = sources
         checked = EnsembleSettings.parse(settings)
+        if not isinstance(model, nn.Module) or not isinstance(laws, Mapping | None):
+            raise InputError("give a torch.nn.Module, as from load_model, and then laws, as from fit_laws or load_laws")
         self.base = own_copy(_unwrapped(model))
         self._configure(laws or {}, checked)
         self._stream = None if seed is None else random.Random(derive_seed(seed))
         self._fixed: list[int] = []
-        self._layouts: dict[torch.Size, torch.memory_format] = {}
+        self._layouts: dict[tuple[torch.Size, torch.dtype], torch.memory_format] = {}
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -231,11 +233,17 @@ class RandomEnsemble(nn.Module):
 
     def _prepared(self, images: Tensor) -> Tensor:
         _require_floats(images)
-        if images.ndim != 4 or not len(images):
+        if not len(images):
             return images
-        if images.shape[1:] not in self._layouts:
-            self._layouts[images.shape[1:]] = layout_for(self.base, images[:1])
-        return images.contiguous(memory_format=self._layouts[images.shape[1:]])
+        if (kind := (images.shape[1:], images.dtype)) not in self._layouts:
+            try:
+                with torch.no_grad():
+                    self.base(images[:1].clone(memory_format=torch.contiguous_format))
+            except (RuntimeError, ValueError) as error:
+                given = f"a batch of shape {tuple(images.shape)} and {images.dtype}"
+                raise InputError(f"the defense's base cannot take {given}: {first_line(error)}") from error
+            self._layouts[kind] = layout_for(self.base, images[:1]) if images.ndim == 4 else torch.contiguous_format
+        return images.contiguous(memory_format=self._layouts[kind])
 
     def _generator(self, images: Tensor) -> torch.Generator:
         """A new one for each pass: nothing is shared between threads, or inherited by a forked process."""

@@ -85,7 +85,9 @@ class Sampler:
         try:
             with substitution:
                 logits = network(images)
-        except RegroupedBatchError:
+        except RegroupedBatchError as error:
+            if error.args[0] is not substitution:  # it is that of an ensemble around this one
+                raise
             if network.training:
                 raise InputError("a model that splits or stacks its batch cannot train with drawn weights") from None
             alone = [{name: rows[row % len(rows)][None] for name, rows in drawn.items()} for row in range(len(images))]
@@ -120,7 +122,8 @@ class Sampler:
                     steps.append((source, layer.bias))
         steps += [(source, _IMAGE) for source, positions in reversed(placed) if not positions]
         for source, name in steps:
-            check_behaviour(source, self._site(name, network, images))
+            if any(source is given for given in self.settings.given_sources):
+                check_behaviour(source, self._site(name, network, images))
         self._steps = steps
         return steps
 

@@ -35,7 +35,7 @@ def own_copy(network: nn.Module) -> nn.Module:
         copied = copy.deepcopy(network)
     except (RuntimeError, TypeError) as error:  # it holds a lock, a pool of threads, or weight_norm's weights
         raise InputError(
-            f"the defense needs its own copy of the model, and copying fails: {first_line(error)}"
+            f"the defense needs a deep copy of the model, which fails: {first_line(error)[:100]}"
         ) from None
     for parameter in copied.parameters():
         parameter.requires_grad_(False)

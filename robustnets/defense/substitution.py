@@ -43,7 +43,7 @@ class Substitution(TorchFunctionMode):
 
     def _take(self, parameter: Tensor, inputs: Tensor) -> Tensor:
         if self._rows > 1 and len(inputs) != self._rows:
-            raise RegroupedBatchError
+            raise RegroupedBatchError(self)
         if len(inputs):
             self.unused.discard(id(parameter))
         return self._drawn[id(parameter)]
