@@ -100,6 +100,11 @@ def test_claims_follow_their_rules(clean, query, others, expected):
     assert [claim.conclusion for claim in claims([Study("a model", [result])])] == ["undecided", "undecided", *expected]
 
 
+def test_a_weak_attack_cannot_carry_a_claim():
+    weak, strong = (verdict_result(800, query=right, graybox=right, whitebox=right) for right in (700, 0))
+    assert claims([Study("a model", [weak, strong])])[2].conclusion == "not supported"
+
+
 LINEAGE = {"model": {"name": "cnn"}, "data": {"name": "pics"}}
 
 
@@ -162,3 +167,12 @@ def test_no_two_verdicts_look_alike(tmp_path, change, shown):
     store_verdict(tmp_path, 100, **{"inputs": {"images": "a"}, "checkpoint": "c"} | change)
     first, second = exported(tmp_path, "verdicts")
     assert first != second and shown in str(second.values())
+
+
+def test_a_users_own_objects_are_named(tmp_path):
+    own = {"name": "Blur", "code": "1234", "arguments": {"radius": 2}}
+    defense = {"name": "plain", "layers": 1, "fraction": 0.05, "members": 3, "combine": "mean", "source": own}
+    store_verdict(tmp_path, 700, {}, defense=defense, recipe={"name": "sgd", "objective": own | {"name": "Focal"}})
+    page = write_report(read_results(tmp_path), tmp_path).read_text("utf-8")
+    assert "cnn (pics, Focal)" in page and "redrawn, Blur(radius=2)" in page
+    assert "It needs a verdict on a defense." in page  # the claims are about redrawn weights alone

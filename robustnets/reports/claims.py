@@ -9,14 +9,15 @@ from robustnets.quantities import format_eps
 from robustnets.reports.growth import MEASURES, trained, typical
 from robustnets.reports.naming import redraws_only, served
 from robustnets.reports.results import Result
-from robustnets.reports.studies import Study
+from robustnets.reports.studies import Study, told_apart
 
 SUPPORTED, PARTLY, UNSUPPORTED, UNDECIDED = ("supported", "supported under some threats", "not supported", "undecided")
 CLEAN_BUDGET = 0.02
 
 Finding = bool | None
 """Whether a claim surely holds in one case, surely fails, or neither."""
-_FINDINGS = {True: "holds", False: "fails", None: "undecided"}
+_FINDINGS = {False: "fails", None: "undecided", True: "holds"}
+_ORDER = list(_FINDINGS)
 
 
 @dataclass(frozen=True)
@@ -132,22 +133,29 @@ def _by_threat(
     text: str,
     rule: str,
 ) -> Claim:
-    """A case is a model, an eps and a threat. It holds if any defense meets the rule, and fails if all surely miss."""
-    cases: dict[tuple[str, str, str], list[Finding]] = {}
+    """A case is a model, a ball and a threat. It holds if any defense meets the rule, and fails if all surely miss."""
+    cases: dict[tuple[str, str, str], dict[str | None, list[Finding]]] = {}
     evidence = []
     for study in studies:
-        for result in (result for result in study.verdicts if result.verdict.undefended and redraws_only(result)):
-            verdict, parts = result.verdict, []
-            ball = f"{verdict.norm} eps {format_eps(verdict.eps)}"
-            for threat in (threat for threat in threats if threat in verdict.difference()):
+        labels = {
+            result: {"defense": f"{result.settings['defense.name']} at {100 * served(result)['fraction']:g}%"}
+            | {"ball": f"{result.verdict.norm} eps {format_eps(result.verdict.eps)}"}
+            for result in study.verdicts
+            if result.verdict.undefended and redraws_only(result)
+        }
+        for result, label in told_apart(labels).items():
+            defense, ball, parts = label.pop("defense"), label.pop("ball"), []
+            for threat in (threat for threat in threats if threat in result.verdict.difference()):
                 finding, gain = judge(result, threat)
-                cases.setdefault((study.title, ball, threat), []).append(finding)
+                by_defense = cases.setdefault((study.title, ball, threat), {})
+                by_defense.setdefault(result.record.inputs.get("model"), []).append(finding)
                 parts.append(f"{threat} {100 * gain.value:+.1f} ({_FINDINGS[finding]})")
-            defense = f"{result.settings['defense.name']} at {100 * served(result)['fraction']:g}%"
             assert result.clean_change
-            case = f"{study.title}, {defense}, {ball}"
+            case = ", ".join([study.title, defense, ball, *(f"{key}={value}" for key, value in label.items() if value)])
             evidence.append(f"{case}: clean {result.clean_change.in_points()}; {', '.join(parts)}.")
-    findings = [True if any(found) else None if None in found else False for found in cases.values()]
+    # A defense that was attacked in several ways is as good as its worst verdict.
+    worst = [[min(found, key=_ORDER.index) for found in case.values()] for case in cases.values()]
+    findings = [max(found, key=_ORDER.index) for found in worst]
     complete = {threat for _, _, threat in cases} == set(threats)
     conclusion = (
         SUPPORTED

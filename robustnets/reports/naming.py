@@ -5,13 +5,15 @@ from typing import Any
 
 from robustnets.reports.results import Result
 
-_OTHER_DRAWS = ("weight_noise", "input_noise", "shift", "mirror")
+_OTHER_DRAWS = ("weight_noise", "input_noise", "shift", "mirror", "source", "sources")
 
 
 def served(result: Result) -> dict[str, Any]:
     """The settings of a verdict's defense; of a tuned one, those that were chosen."""
     asked = result.record.settings["defense"]
-    return {"name": asked["name"]} | result.held["chosen"] if "chosen" in result.held else asked
+    if "chosen" not in result.held:
+        return asked
+    return {key: asked[key] for key in ("name", "source") if key in asked} | result.held["chosen"]
 
 
 def redraws_only(result: Result) -> bool:
@@ -27,7 +29,7 @@ def describe_defense(result: Result) -> str:
     if defense["name"] == "replicates":
         return ", ".join([f"the mean of {defense['members']} seed replicates", *_training(defense)])
     source = f" from {settings['law.source']} {settings['law.scope']} laws" if "law.scope" in settings else ""
-    voting = "voting " * (defense["combine"] == "vote")
+    voting = "voting " * (defense.get("combine") == "vote")
     return f"{defense['members']} {voting}member{'s' * (defense['members'] > 1)}, {describe_draws(defense, source)}"
 
 
@@ -42,16 +44,17 @@ def short_name(result: Result) -> str:
     defense = result.record.settings["defense"]
     if defense["name"] == "none":
         return f"{defense['adversary']} alone" if defense.get("adversary") else "undefended"
-    return f"tuned: {defense['search']}" if "search" in defense else defense["name"]
+    name = f"tuned: {defense['search']}" if "search" in defense else defense["name"]
+    return " + ".join([name, *(source["name"] for source in _given_sources(defense))])
 
 
 def describe_draws(defense: Mapping[str, Any], source: str = "") -> str:
-    layers = defense["layers"]
+    layers = defense.get("layers", 1)
     where = "the first convolution" if layers == 1 else f"the first {layers} convolutions"
     if isinstance(layers, list):
         where = f"convolution{'s' * (len(layers) > 1)} {', '.join(map(str, layers))}"
     parts = {
-        "fraction": f"{100 * defense['fraction']:.3g}% of {where} redrawn{source}",
+        "fraction": f"{100 * defense.get('fraction', 0):.3g}% of {where} redrawn{source}",
         "biases": "biases too",
         "rescale": "responses rescaled",
         "weight_noise": f"noise of {defense.get('weight_noise', 0):.3g} on {where}",
@@ -60,7 +63,19 @@ def describe_draws(defense: Mapping[str, Any], source: str = "") -> str:
         "mirror": "mirroring",
     }
     drawn = [text for name, text in parts.items() if defense.get(name)]
+    drawn += map(_call, _given_sources(defense))
     return ", ".join([*(drawn or ["no draws"]), *_training(defense)])
+
+
+def _given_sources(defense: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Sources of randomness that were given as objects: by a study's settings, or in a saved defense."""
+    given = defense.get("source") or defense.get("sources") or []
+    return [given] if isinstance(given, Mapping) else list(given)
+
+
+def _call(described: Mapping[str, Any]) -> str:
+    arguments = ", ".join(f"{name}={value}" for name, value in (described.get("arguments") or {}).items())
+    return f"{described['name']}({arguments})"
 
 
 def _training(defense: Mapping[str, Any]) -> list[str]:

@@ -11,6 +11,7 @@ from robustnets.errors import InputError
 from robustnets.evaluation.estimates import Estimate, paired_difference
 from robustnets.evaluation.verdict import Verdict
 from robustnets.storage.records import FOLDERS, Record, read_header, read_record
+from robustnets.training.outcome import stored_status
 
 # Weights are verified when they are used; reading them all here would take gigabytes.
 _READERS = {".json": lambda path: read_record(path)[0], ".safetensors": read_header}
@@ -25,9 +26,10 @@ class Result:
     def kind(self) -> str:
         return self.record.kind
 
-    @property
+    @cached_property
     def held(self) -> dict[str, Any]:
-        return self.record.result
+        stored = self.record.result
+        return stored | {"status": stored_status(stored)} if "status" in stored else stored
 
     @cached_property
     def settings(self) -> dict[str, Any]:

@@ -177,7 +177,8 @@ def _spelt(facts: Facts, keys: Sequence[str]) -> list[str]:
 
 def _name(origin: Facts) -> str:
     width = origin.get("model.width", 1)
-    details = [f"width {shown('width', width)}"] * (width != 1) + [origin.get("data.name"), origin.get("recipe.name")]
+    details = [f"width {shown('width', width)}"] * (width != 1) + [origin.get("data.name")]
+    details.append(origin.get("recipe.objective.name") or origin.get("recipe.name"))
     details.append(origin.get("checkpoint") and f"checkpoint {origin['checkpoint']}")
     details.append(origin.get("revision") and f"older revision {origin['revision']}")
-    return f"{origin['model.name']} ({', '.join(filter(None, details))})"
+    return f"{origin.get('model.name', 'model')} ({', '.join(filter(None, details))})"

@@ -86,8 +86,8 @@ def summarise(results: Sequence[Result], verb: str) -> None:
     say()
     for result in of_kind(results, kind)[-1 if verb == "evaluate" else -_LONG :] if not whole else []:
         say(f"Saved: {result.path}")
-        if result.settings.get("attack.save"):
-            say(f"Saved: {result.path.with_suffix('.safetensors')}")
+        if kind == "verdict" and (images := result.path.with_suffix(".safetensors")).exists():
+            say(f"Saved: {images}")
 
 
 def _laws(study: Study, in_full: bool) -> None:
