@@ -101,6 +101,7 @@ def adam_state():
         ({"state_dict": RAW | under("swa.", EMA)}, "state_dict", "swa"),
         ({"state_dict": RAW, "callbacks": {"EMA": {"weights": EMA}}}, "state_dict", "weights"),
         ({"net": RAW, "ema": {"decay": 0.9, "shadow_params": list(net(1).parameters())}}, "net", "shadow_params"),
+        ({"net": RAW, "shadow": dict(net(1).named_parameters())}, "net", "shadow"),
         ([RAW, EMA], "0", "1"),
         ({"model": net(0), "ema": net(1)}, "model", "ema"),
     ],
@@ -236,6 +237,12 @@ def test_a_learned_tensor_is_loaded_or_named(saved, content, named):
 def test_a_key_does_not_cut_a_network_short(saved):
     with pytest.raises(rn.InputError, match=r"unused: more\.weight"):
         rn.load_model(saved({"model": RAW | {"more.weight": torch.ones(5, 5)}}), net(), key="model")
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.complex64])
+def test_a_weight_is_not_cast_to_another_kind_of_number(saved, dtype):
+    with pytest.raises(rn.InputError, match=f"conv.weight is {dtype}"):
+        rn.load_model(saved(RAW | {"conv.weight": RAW["conv.weight"].to(dtype)}), net())
 
 
 def test_the_parts_of_one_model_load_together(saved):

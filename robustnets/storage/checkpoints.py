@@ -127,6 +127,12 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) 
             if not all(_equal(chosen[given[0]], chosen[name]) for name in given[1:]):
                 raise InputError(f"{misfit}: {_listed(given)} differ, and the model ties them")
             chosen |= dict.fromkeys(names, chosen[given[0]])
+    for name, tensor in chosen.items():  # torch would cast these, dropping a scale or an imaginary part
+        if (
+            isinstance(wanted := held[own[name]], nn.Parameter)
+            and wanted.is_floating_point() > tensor.is_floating_point()
+        ):
+            raise InputError(f"{misfit}: {name} is {tensor.dtype}, and the model's is {wanted.dtype}")
 
     used = {copy + name for copy in whole or [prefix] for name in own}
     unused = {
@@ -238,7 +244,9 @@ def _sole(networks: dict[str, State], source: object) -> str:
     if all(first.keys() == one.keys() and all(_equal(first[n], one[n]) for n in one) for one in networks.values()):
         return prefixes[0]
     keys = _listed([prefix.removesuffix(".") or f"{TOP} (the top level)" for prefix in prefixes])
-    raise InputError(f"{source} holds several networks: {keys}. To choose one, {_how_to_choose(prefixes[-1])}")
+    raise InputError(
+        f"{source} holds several networks: {keys}. Choose one: for the first, {_how_to_choose(prefixes[0])}"
+    )
 
 
 def _under_key(tensors: State, key: str, source: object) -> State:
@@ -266,13 +274,12 @@ def _prefixes_for(key: str, names: Collection[str]) -> list[str]:
 
 
 def _how_to_choose(prefix: str) -> str:
-    return f"set checkpoint_key={prefix.removesuffix('.')} (key= in Python, --key for inspect)"
+    return f"set checkpoint_key={prefix.removesuffix('.') or TOP} (key= in Python, --key for inspect)"
 
 
 def _past(prefix: str, name: str) -> str:
     """`name` without the parts that it shares with `prefix`: not all under `best_model.` is a logged figure."""
-    shared = os.path.commonprefix([prefix, name])
-    return name[shared.rfind(".") + 1 :]
+    return name[max(start for start in _word_starts(prefix) if name.startswith(prefix[:start])) :]
 
 
 def _word_starts(name: str) -> list[int]:

@@ -26,11 +26,13 @@ _WRAPPERS = ("module", "_orig_mod")
 _RUNNING = ("running_mean", "running_var")
 _MOMENTS = re.compile(r"(^|[./])(exp_avg(_sq)?|max_exp_avg_sq|momentum_buffer|square_avg)$")
 _CONSTANT = re.compile(r"(?:^|[._])(?:(?P<mean>mean|mu)|(?P<std>std(?:dev)?|sigma))s?_?$", re.IGNORECASE)
+_MOST_NETWORKS = 8  # tried as the one that an average belongs to
 _MOST_CHANNELS = 4  # of an image, and so of its normalisation
 _FIGURES = re.compile(r"loss|losses|acc|accuracy|accuracies|err|error|metric|score|prec|precision|recall|f1|auc|time")
 _LOGS_AND_SETTINGS = re.compile(
     rf"(?<![a-z])({_FIGURES.pattern}|criterion|confusion|confmat|best|history|curve|lr|scheduler|scaler|rng|seed|step"
-    r"|epoch|iteration|total_ops|total_params|hyper_parameters|hparam|arg|config|cfg|loop)s?(?![a-z])"
+    r"|top|train|val|valid|test|logs|class_weight|epoch|iteration|total_ops|total_params"
+    r"|hyper_parameters|hparam|arg|config|cfg|loop)s?(?![a-z])"
 )
 
 
@@ -56,7 +58,8 @@ def state_dicts(content: object, source: object) -> dict[str, State]:
         or not plain
         or any(_place(one) not in plain and not constant_role(name, one) for name, one in state.items())
     }
-    return {prefix: _with_names(state, groups) for prefix, state in groups.items()}
+    largest = sorted(groups.values(), key=len, reverse=True)[:_MOST_NETWORKS]
+    return {prefix: _completed(state, largest) for prefix, state in groups.items()}
 
 
 def plain_name(name: str) -> str:
@@ -93,8 +96,9 @@ def is_bookkeeping(name: str, tensor: Tensor) -> bool:
         return False
     if _LOGS_AND_SETTINGS.search(name.lower()):
         return tensor.ndim < 2 or not name.endswith("weight")
-    is_whole = not (tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized)
-    return is_whole and tensor.numel() <= max(tensor.shape, default=1)
+    if tensor.dtype in (torch.bool, torch.uint8):  # a flag or a generator's state; but a matrix is a mask or a weight
+        return tensor.ndim < 2
+    return tensor.dtype in (torch.int32, torch.int64)
 
 
 def as_numbers(value: object) -> Tensor | None:
@@ -142,7 +146,7 @@ def _children(holder: object) -> Mapping[Any, Any]:
     if isinstance(holder, Inert):
         holder = holder.content()
     if isinstance(holder, nn.Module):
-        return holder.state_dict()
+        return holder.state_dict(keep_vars=True)
     if isinstance(holder, list | tuple):
         return dict(enumerate(holder))
     if not isinstance(holder, Mapping):
@@ -211,12 +215,13 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense().resolve_conj()
 
 
-def _with_names(state: State, groups: dict[str, State]) -> State:
-    """A bare list of parameters, as some EMA libraries keep, takes the names and buffers of the network it fits."""
-    if len(state) > 1 and all(map(str.isdigit, state)):
-        shapes = [tensor.shape for tensor in state.values()]
-        for other in groups.values():
+def _completed(state: State, networks: list[State]) -> State:
+    """EMA libraries keep parameters alone, some as a bare list: these take the names and buffers of their network."""
+    shapes = [tensor.shape for tensor in state.values()]
+    for other in networks if len(state) > 1 else ():
+        if len(state) <= len(other) and not next(iter(other)).isdigit():
             learned = [name for name, one in other.items() if is_parameter(name, one) and not constant_role(name, one)]
-            if learned and not learned[0].isdigit() and [other[name].shape for name in learned] == shapes:
+            named = list(state) == learned or all(map(str.isdigit, state))
+            if named and [other[name].shape for name in learned] == shapes:
                 return other | dict(zip(learned, state.values(), strict=True))
     return state

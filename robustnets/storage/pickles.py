@@ -107,11 +107,11 @@ def _translated(stream: IO[bytes]) -> tuple[bytes, bool]:
     # For each value on the unpickler's stack: what we know of it, and the instructions that make it afresh, if any.
     stack: list[tuple[object, bytes]] = []
     memo: dict[int, tuple[object, bytes]] = {}
-    changed = False
+    protocol, has_objects = 0, False
     for opcode, argument, _ in pickletools.genops(stream):
         name, value = opcode.name, argument
         if name in ("PROTO", "FRAME", "READONLY_BUFFER"):
-            changed |= name == "PROTO" and value != 2
+            protocol = protocol if name != "PROTO" or value is None else value
         elif name == "MEMOIZE" or name.endswith("PUT"):
             memo[index := len(memo) if value is None else int(value)] = stack[-1]
             if not stack[-1][1]:
@@ -125,7 +125,7 @@ def _translated(stream: IO[bytes]) -> tuple[bytes, bool]:
                 del stack[-2:], written[-2:]
             stack.append(_global(str(value)[: 2 * _LONGEST_NAME]))
             written.append(stack[-1][1])
-            changed |= stack[-1][0] is _INERT
+            has_objects |= stack[-1][0] is _INERT
         elif _CONSTANTS.fullmatch(name):
             written.append(_constant(value))
             stack.append((value, written[-1]) if isinstance(value, str) and len(value) < _LONGEST_NAME else (None, b""))
@@ -142,7 +142,7 @@ def _translated(stream: IO[bytes]) -> tuple[bytes, bool]:
                 # A tuple is known by its first item, which says what a persistent id stands for.
                 first = operands[1] if name == "TUPLE" and operands[1:] and isinstance(operands[1], str) else None
                 stack += [(_MARK if name == "MARK" else first, b"")] * len(opcode.stack_after)
-    return b"".join(written), changed
+    return b"".join(written), has_objects or protocol != 2
 
 
 def _operands(stack: list[tuple[object, bytes]], opcode: pickletools.OpcodeInfo) -> list[object]:
