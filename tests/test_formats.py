@@ -6,6 +6,7 @@ import json
 import pytest
 import safetensors.torch
 import torch
+from scipy import stats
 from torch import nn
 
 import robustnets as rn
@@ -36,6 +37,54 @@ def test_a_defense(tmp_path):
     )
     defended = rn.load_model(tmp_path / "d.safetensors", nn.Sequential(nn.Conv2d(1, 2, 1), nn.Flatten()))
     assert defended.member(torch.ones(1, 1, 1, 1))[0].tolist() == pytest.approx([6, 7])
+
+
+def written(path, kind, result, tensors):
+    safetensors.torch.save_file(tensors, path, {"robustnets": record(kind, result, {}, tensors)})
+    return path
+
+
+@pytest.mark.parametrize(
+    ("family", "parameters", "density"),
+    [
+        ("constant", {"loc": 0.5}, 1),
+        ("normal", {"loc": 1.0, "scale": 2.0}, stats.norm.pdf(0.5, 1, 2)),
+        ("laplace", {"loc": 1.0, "scale": 2.0}, stats.laplace.pdf(0.5, 1, 2)),
+        ("student_t", {"loc": 1.0, "scale": 2.0, "df": 3.0}, stats.t.pdf(0.5, 3, 1, 2)),
+        ("generalised_normal", {"loc": 1.0, "scale": 2.0, "beta": 3.0}, stats.gennorm.pdf(0.5, 3, 1, 2)),
+        ("johnson_su", {"loc": 1.0, "scale": 2.0, "a": -1.0, "b": 3.0}, stats.johnsonsu.pdf(0.5, -1, 3, 1, 2)),
+        ("mixture", {"shares": [0.25, 0.75], "locs": [0.5, 99.0], "scales": [1.0, 2.0]}, stats.norm.pdf(0) / 4),
+        ("empirical", {"knots": [-1.0, 0.0, 2.0], "ranks": [0.1, 0.5, 0.9], "tails": [1.0, 1.0]}, 0.4 / 2),
+    ],
+)
+def test_a_layer_law(tmp_path, family, parameters, density):
+    law = {"family": family, "parameters": parameters, "shape": [9], "dead": 0.25, "dead_width": 1e-6, "evidence": {}}
+    laws = rn.load_laws(written(tmp_path / "l.safetensors", "laws", {"laws": {"w": law}}, {}))
+    assert laws["w"].log_prob(torch.tensor([0.5])).exp().item() == pytest.approx(0.75 * density)
+
+
+def test_weight_and_filter_laws(tmp_path):
+    described = {"b": {"family": "normal", "evidence": {}}, "w": {"family": "multivariate_normal", "evidence": {}}}
+    tensors = {
+        "law/centre/b": torch.tensor([1.0]),
+        "law/scale/b": torch.tensor([2.0]),
+        "law/centre/w": torch.tensor([[[1.0, 2.0]]]),
+        "law/scale/w": torch.tensor([[[2.0]]]),
+        "law/factor/w": torch.tensor([[1.0, 0.0], [0.5, 1.0]]),
+    }
+    laws = rn.load_laws(written(tmp_path / "l.safetensors", "laws", {"laws": described}, tensors))
+    assert laws["b"].log_prob(torch.zeros(1)).item() == pytest.approx(stats.norm.logpdf(0, 1, 2))
+    joint = stats.multivariate_normal.logpdf([0, 0], [1, 2], [[4, 2], [2, 5]])
+    assert laws["w"].log_prob(torch.zeros(1, 1, 2)).sum().item() == pytest.approx(joint)
+
+
+def test_a_replicate(tmp_path):
+    architecture = {"name": "cnn", "width": 0.125, "classes": 10, "mean": [0.5] * 3, "std": [0.25] * 3}
+    original, images = Architecture(**architecture).build().eval(), torch.rand(2, 3, 32, 32)
+    tensors = {name: tensor.contiguous() for name, tensor in original.state_dict().items()}
+    file = written(tmp_path / "r.safetensors", "replicate", {"architecture": architecture, "normalize": None}, tensors)
+    torch.testing.assert_close(rn.load_model(file)(images), original(images))
+    assert rn.inspect(file).rows[0]["tensor"] == "conv1.weight"
 
 
 def test_a_verdict(tmp_path):

@@ -9,6 +9,7 @@ from torch import nn
 import robustnets as rn
 from robustnets.distribution.alignment import align
 from robustnets.distribution.laws import FAMILIES
+from robustnets.distribution.settings import LawSettings
 from robustnets.distribution.summary import merge, summarise
 from robustnets.models.architecture import Architecture
 from robustnets.storage.checkpoints import read_network
@@ -282,3 +283,9 @@ def test_filter_laws_keep_the_correlation_inside_a_kernel():
 def test_a_weight_law_needs_two_networks():
     with pytest.raises(rn.InputError, match="needs two"):
         rn.fit_laws([{"w": torch.randn(4, 4)}], "weight")
+
+
+def test_the_settings_offer_every_family():
+    assert LawSettings.model_json_schema()["properties"]["family"]["enum"] == ["auto", *FAMILIES]
+    with pytest.raises(rn.InputError, match="a weight law is normal"):
+        rn.fit_laws({"w": torch.ones(2)}, "weight", "laplace")

@@ -1,5 +1,9 @@
 """Lining a network's filters up with a reference's.
 
+Hidden units can be permuted without changing a network's function, so replicates hold like filters in different places.
+This undoes that by weight matching: a linear assignment on cosine similarity (Ainsworth et al., 2023, Git Re-Basin,
+https://arxiv.org/abs/2209.04836).
+
 A state dict has no graph, so each layer is matched by itself: its filters, and also its input channels,
 starting from the orders found for earlier layers of that width.
 """
@@ -13,6 +17,7 @@ from torch.nn import functional
 from robustnets.storage.checkpoints import Network
 
 _RECENT = 4  # earlier layers tried as the one that feeds a layer
+_ROUNDS = 3  # of matching channels and filters in turn, where both orders are unknown
 
 
 def align(network: Network, reference: Network) -> dict[str, Tensor]:
@@ -65,7 +70,7 @@ def _match(tensor: Tensor, wanted: Tensor, earlier: Sequence[Tensor], move_rows:
         signatures = [side.sort(dim=0).values.transpose(0, 1).flatten(1) for side in (theirs, ours)]
         by_signature = best_rows(_assign(-torch.cdist(signatures[0], signatures[1])))
         score, rows, columns = max((score, rows, columns), by_signature, key=lambda found: found[0])
-        for _ in range(3):
+        for _ in range(_ROUNDS):
             likeness = theirs.transpose(0, 1).flatten(1) @ ours[rows].transpose(0, 1).flatten(1).T
             score, rows, columns = best_rows(_assign(likeness))
     return rows, tensor[rows][:, columns]

@@ -9,10 +9,11 @@ from torch import Tensor
 from robustnets.distribution.laws import CentredLaw
 
 _WHOLE_FILTER = 150  # a filter with no more weights, as in a first layer, is one block; else each kernel is
+_LEAST_SHRINKAGE = 1e-4  # of a covariance towards the identity, so that its Cholesky factor exists
 
 
 class Spread:
-    """The running mean and scatter of one tensor over replicates (Welford's method)."""
+    """The running mean and scatter of one tensor over replicates, by Welford's online algorithm."""
 
     def __init__(self, shape: torch.Size, joint: bool) -> None:
         self.count = 0
@@ -47,7 +48,7 @@ class Spread:
         identity = torch.eye(block, dtype=torch.float64)
         covariance = self.products / self.products.diagonal().mean() if self.products.any() else identity
         towards_identity = block / (block + freedom * variance.numel() / block)
-        covariance = torch.lerp(covariance, identity, max(towards_identity, 1e-4))
+        covariance = torch.lerp(covariance, identity, max(towards_identity, _LEAST_SHRINKAGE))
         # Correlated weights tell less about their filter's variance than independent ones would.
         independent = variance[0].numel() * block / covariance.square().sum().item()
         by_filter = variance.mean(list(range(1, variance.ndim)), keepdim=True)
@@ -60,7 +61,7 @@ def _shrunk(variance: Tensor, freedom: float) -> tuple[Tensor, float]:
     """Standard deviations pulled towards the layer's by empirical Bayes, and the weight of that pull.
 
     The log of a sample variance has a known variance; only what exceeds it is a real difference between
-    weights (Smyth, 2004).
+    weights. These are limma's moderated variances (Smyth, 2004, https://doi.org/10.2202/1544-6115.1027).
     """
     logs = variance[variance > 0].log()
     real = logs.var().item() - float(special.polygamma(1, freedom / 2)) if len(logs) > 1 else 0

@@ -1,4 +1,8 @@
-"""Choosing a tensor's family, and saying how well it fits."""
+"""Model selection: choosing a tensor's family, and saying how well it fits.
+
+Several replicates are judged by cross-validation, with whole networks held out. One is judged by the Bayesian
+information criterion, BIC (Schwarz, 1978, https://doi.org/10.1214/aos/1176344136).
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +21,13 @@ NEGLIGIBLE = 1e-3
 
 _DEAD_BELOW = 1e-4  # of the 99th percentile of the weights' sizes
 _DEAD_SHARE = 0.005  # a normal has 0.0002 of its weights that near zero
-_VALUES_PER_PARAMETER = 5
+_LEAST_DEAD = 3  # fewer are no spike
+_VALUES_PER_PARAMETER = 5  # a family is not tried on fewer
+_CHANCE_NATS = 3  # held-out likelihoods of nested families differ by this much in all, by chance alone
+# Tied values make some fits collapse onto them, with a boundless likelihood and absurd tails. A fit has collapsed if
+# its scale is below this share of the spread, or if it has this much mass over so many ranges from the mean.
+_COLLAPSED_SCALE, _STRAY_MASS, _STRAY_RANGES = 1e-7, 1e-5, 1e3
+_MOST_BINS, _QQ_POINTS = 48, 41  # of the plots
 
 
 def choose_law(folds: Sequence[Summary], shape: tuple[int, ...], family: str = "auto") -> LayerLaw:
@@ -57,23 +67,22 @@ def _dead_limit(whole: Summary) -> float:
     sizes = np.abs(whole.values)
     limit = _DEAD_BELOW * (np.abs(whole.quantile([0.005, 0.995])).max() or sizes.max())
     dead = whole.counts[sizes < limit].sum()
-    return float(limit) if dead >= max(3, _DEAD_SHARE * whole.size) else 0.0
+    return float(limit) if dead >= max(_LEAST_DEAD, _DEAD_SHARE * whole.size) else 0.0
 
 
 def _candidates(alive: Summary, family: str) -> dict[str, Family]:
     if family != "auto":
         return {family: FAMILIES[family].fit(alive)}
     fits = [kind.fit(alive) for kind in FAMILIES.values()]
-    # Tied values make some fits collapse onto them, with a boundless likelihood and absurd tails.
-    ends = alive.mean + np.array([-1e3, 1e3]) * (alive.values[-1] - alive.values[0])
+    ends = alive.mean + np.array([-_STRAY_RANGES, _STRAY_RANGES]) * (alive.values[-1] - alive.values[0])
     return {
         fit.name: fit
         for fit in fits
         if isinstance(fit, Normal)
         or (
             fit.free_parameters * _VALUES_PER_PARAMETER <= alive.size
-            and getattr(fit, "scale", math.inf) > 1e-7 * alive.std
-            and np.diff(fit.cdf(ends))[0] > 1 - 1e-5
+            and getattr(fit, "scale", math.inf) > _COLLAPSED_SCALE * alive.std
+            and np.diff(fit.cdf(ends))[0] > 1 - _STRAY_MASS
         )
     }
 
@@ -88,8 +97,7 @@ def _scores(fit: Family, refits: Sequence[Family], alive: Summary, folds: Sequen
 
 def _simplest_of_best(fits: dict[str, Family], scores: dict[str, Floats], size: float) -> str:
     best = max(scores.values(), key=np.mean)
-    # Held-out likelihoods of nested families differ by a few nats in all, by chance alone.
-    slack = max(NEGLIGIBLE, 3 / size if len(best) > 1 else 0)
+    slack = max(NEGLIGIBLE, _CHANCE_NATS / size if len(best) > 1 else 0)
     close = [name for name in fits if (best - scores[name]).mean() <= slack]
     return min(close, key=lambda name: (fits[name].free_parameters, -scores[name].mean()))
 
@@ -105,7 +113,7 @@ def _intervals(fit: Family, refits: Sequence[Family]) -> dict[str, Any]:
         there, back = (np.log, np.exp) if positive else (np.asarray, np.asarray)
         error = np.sqrt((len(others) - 1) * there(others).var(0))
         reach = special.stdtrit(len(others) - 1, 0.975) * error
-        reach = np.minimum(reach, 50) if positive else reach
+        reach = np.minimum(reach, 50) if positive else reach  # so that exp stays finite
         high = back(there(value) + reach)
         intervals[name] = [
             back(there(value) - reach).tolist(),
@@ -125,7 +133,7 @@ def _quality(law: LayerLaw, whole: Summary) -> dict[str, Any]:
 
     low, high = whole.quantile([0.001, 0.999])
     low, high = (values[0], values[-1]) if low == high else (low, high)
-    bins = int(np.clip(math.sqrt(whole.size), 5, 48))
+    bins = int(np.clip(math.sqrt(whole.size), 5, _MOST_BINS))
     edges = np.linspace(low - (high - low) / 100, high + (high - low) / 100, bins + 1)
     exact = whole.counts.max() == whole.counts.min() == 1
     below = (
@@ -133,9 +141,9 @@ def _quality(law: LayerLaw, whole: Summary) -> dict[str, Any]:
         if exact
         else np.interp(edges, whole.values, whole.ranks, 0, 1)
     )
-    fine = np.linspace(edges[0], edges[-1], 2 * 48 + 1)
+    fine = np.linspace(edges[0], edges[-1], 2 * _MOST_BINS + 1)
 
-    ranks = special.ndtr(np.linspace(-1, 1, 41) * min(-special.ndtri(0.5 / whole.size), 4.5))
+    ranks = special.ndtr(np.linspace(-1, 1, _QQ_POINTS) * min(-special.ndtri(0.5 / whole.size), 4.5))
     grid = whole.mean + whole.std * np.sinh(np.linspace(-6, 6, 2001)) / 4
     points = {
         "edges": edges,

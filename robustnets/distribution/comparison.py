@@ -1,4 +1,9 @@
-"""Do two groups of replicates have the same laws? The network is the unit, never the single weight."""
+"""Do two groups of replicates have the same laws? The network is the unit, never the single weight.
+
+A layer's statistic, the `excess`, is half the energy distance between the groups (Székely and Rizzo, 2013,
+https://doi.org/10.1016/j.jspi.2013.03.018), with the Wasserstein-1 distance between two networks' weights as its
+metric. A permutation test looks for a difference, and a jackknife interval tests for equivalence.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -23,8 +28,9 @@ MARGIN = 0.1
 EQUIVALENT, DIFFERENT, UNDECIDED = "equivalent", "different", "too few replicates to tell"
 DESCRIBED = "described, not tested"
 
-_CELLS = 256
-_PERMUTATIONS = 9_999
+_LEVEL = 0.05  # of the tests, and of the intervals
+_CELLS = 256  # of a quantile function
+_PERMUTATIONS = 9_999  # with the true split, p-values are multiples of 0.0001
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,7 @@ def compare(
         "p_value": p_values,
     }
     found = np.select(
-        [np.full(len(excess), paired), excess + reach < MARGIN, p_values <= 0.05],
+        [np.full(len(excess), paired), excess + reach < MARGIN, p_values <= _LEVEL],
         [DESCRIBED, EQUIVALENT, DIFFERENT],
         UNDECIDED,
     ).tolist()
@@ -172,11 +178,15 @@ def _jackknife_reach(distances: Floats, in_a: NDArray[np.bool_]) -> Floats:
     kept = ~np.eye(len(in_a), dtype=bool)
     without = _excess(distances, kept & in_a, kept & ~in_a)
     variance = sum((group.sum() - 1) * without[:, group].var(1) for group in (in_a, ~in_a))
-    return special.stdtrit(min(in_a.sum(), (~in_a).sum()) - 1, 0.975) * np.sqrt(variance)
+    return special.stdtrit(min(in_a.sum(), (~in_a).sum()) - 1, 1 - _LEVEL / 2) * np.sqrt(variance)
 
 
 def _permutation_p(distances: Floats, in_a: NDArray[np.bool_]) -> Floats:
-    """Each layer's p-value against the maximum over layers (Westfall and Young); exact for few networks."""
+    """Each layer's p-value against the maximum over layers; exact for few networks.
+
+    This is Westfall and Young's max-T, which holds the family-wise error rate (see Nichols and Holmes, 2002,
+    https://doi.org/10.1002/hbm.1058).
+    """
     total, size = len(in_a), int(in_a.sum())
     if math.comb(total, size) <= _PERMUTATIONS:
         splits = np.array([np.isin(np.arange(total), chosen) for chosen in combinations(range(total), size)])

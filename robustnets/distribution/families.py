@@ -1,6 +1,7 @@
 """Families of distributions: each one's density, distribution function, sampler and fit.
 
-Parameters have the names and meanings that `scipy.stats` gives them.
+Parameters have the names and meanings that `scipy.stats` gives them. Trained weights have heavier tails than a
+normal (Fortuin et al., 2022, https://arxiv.org/abs/2102.06571), hence the families beyond it.
 """
 
 import math
@@ -24,6 +25,11 @@ Positive = Annotated[FiniteFloat, Field(gt=0)]
 
 _LOG_SQRT_2PI = math.log(2 * math.pi) / 2
 _LEAST_LOG_SCALE = -20.0  # of the layer's spread; ties can drive a scale to zero and a likelihood to infinity
+_MOST_LOG_SCALE = 8.0  # a Johnson SU this wide is a normal
+_MOST_LOG_SHAPE = 14.0  # at a million, a Student-t's df gives a normal, and a generalised normal's beta a uniform
+_LEAST_LOG_BETA = -3.0  # below it, a generalised normal's scale underflows
+_CUSPS_TRIED = 16
+_LARGEST_EXPONENT = 80  # exp of this is still a float32
 
 
 @dataclass(frozen=True)
@@ -57,12 +63,14 @@ def _table(values: tuple[float, ...], device: torch.device | None) -> Tensor:
 
 @dataclass(frozen=True)
 class Family(ABC):
+    """A parametric family of distributions on the real line; an instance is one of them."""
+
     name: ClassVar[str]
 
     @classmethod
     @abstractmethod
     def fit(cls, summary: Summary) -> Self:
-        """The maximum-likelihood member, for a summary that is not constant."""
+        """The maximum-likelihood estimate, for a summary that is not constant."""
 
     @abstractmethod
     def log_pdf(self, x: Floats) -> Floats: ...
@@ -85,6 +93,8 @@ class Family(ABC):
 
 @dataclass(frozen=True)
 class Constant(Family):
+    """A point mass, for a tensor whose values are all alike."""
+
     name = "constant"
     loc: FiniteFloat
 
@@ -146,6 +156,8 @@ class Laplace(Family):
 
 @dataclass(frozen=True)
 class StudentT(Family):
+    """Student's t: power-law tails, which are heavier with fewer degrees of freedom `df`."""
+
     name = "student_t"
     loc: FiniteFloat
     scale: Positive
@@ -159,7 +171,7 @@ class StudentT(Family):
             return (
                 points[:, 0],
                 np.exp(np.maximum(points[:, 1], _LEAST_LOG_SCALE)),
-                np.exp(np.minimum(points[:, 2], 14)),
+                np.exp(np.minimum(points[:, 2], _MOST_LOG_SHAPE)),
             )
 
         def likelihood(points: Floats) -> Floats:
@@ -184,13 +196,18 @@ class StudentT(Family):
         return special.stdtr(self.df, (x - self.loc) / self.scale)
 
     def sample(self, noise: Noise) -> Tensor:
-        # Bailey's polar method (1994), which needs only uniforms.
-        radius = (self.df * torch.expm1((-2 / self.df * noise.uniform().log_()).clamp_(max=80))).sqrt_()
+        # The polar method, which needs only uniforms (Bailey, 1994, https://doi.org/10.2307/2153537).
+        radius = (self.df * torch.expm1((-2 / self.df * noise.uniform().log_()).clamp_(max=_LARGEST_EXPONENT))).sqrt_()
         return self.loc + self.scale * radius * torch.cos(2 * math.pi * noise.uniform())
 
 
 @dataclass(frozen=True)
 class GeneralisedNormal(Family):
+    """The generalised Gaussian, or exponential power, with density proportional to `exp(-|x| ** beta)`.
+
+    It is Laplace at beta = 1, and normal at 2 (Nadarajah, 2005, https://doi.org/10.1080/02664760500079464).
+    """
+
     name = "generalised_normal"
     loc: FiniteFloat
     scale: Positive
@@ -201,8 +218,8 @@ class GeneralisedNormal(Family):
         centre, unit, x = summary.standardised()
 
         def profile(points: Floats) -> tuple[Floats, Floats]:
-            """The log of beta, and of the best scale for it."""
-            log_beta = np.minimum(np.maximum(points[:, 1], -3), 14)
+            """The log of beta, and of the best scale for it: what remains is a profile likelihood."""
+            log_beta = np.minimum(np.maximum(points[:, 1], _LEAST_LOG_BETA), _MOST_LOG_SHAPE)
             beta = np.exp(log_beta)
             gaps = np.abs(x - points[:, :1])
             widest = np.maximum(gaps[:, 0], gaps[:, -1])
@@ -217,7 +234,7 @@ class GeneralisedNormal(Family):
         # The variance over the squared robust spread is 1 at beta = 2, and 1.9 at beta = 1.
         point = maximise(likelihood, np.array([0, max(math.log(2 * (unit / summary.std) ** 2), -1)]))
         if point[1] < 0.1:  # below beta = 1, every value is a cusp: try those near the peak
-            nearest = x[np.abs(x - point[0]).argsort()[:16]]
+            nearest = x[np.abs(x - point[0]).argsort()[:_CUSPS_TRIED]]
             cusps = np.column_stack([np.append(nearest, point[0]), np.full(len(nearest) + 1, point[1])])
             point = cusps[likelihood(cusps).argmax()]
         log_beta, log_scale = profile(point[None])
@@ -245,7 +262,10 @@ class GeneralisedNormal(Family):
 
 @dataclass(frozen=True)
 class JohnsonSU(Family):
-    """Skewed and heavy-tailed: `a + b * asinh((x - loc) / scale)` is standard normal."""
+    """Skewed and heavy-tailed: `a + b * asinh((x - loc) / scale)` is standard normal.
+
+    Johnson, 1949, https://doi.org/10.1093/biomet/36.1-2.149
+    """
 
     name = "johnson_su"
     loc: FiniteFloat
@@ -259,7 +279,7 @@ class JohnsonSU(Family):
 
         def profile(points: Floats) -> tuple[Floats, Floats, Floats, Floats]:
             """The scale, the mean and variance of the transformed values, and the log-likelihood."""
-            scale = np.exp(np.minimum(np.maximum(points[:, 1], _LEAST_LOG_SCALE), 8))
+            scale = np.exp(np.minimum(np.maximum(points[:, 1], _LEAST_LOG_SCALE), _MOST_LOG_SCALE))
             z = (x - points[:, :1]) / scale[:, None]
             warped = np.arcsinh(z)
             mean = warped @ summary.shares

@@ -7,17 +7,21 @@ from robustnets.distribution.centred import Spread
 from robustnets.distribution.choice import choose_law
 from robustnets.distribution.laws import FAMILIES, Laws
 from robustnets.distribution.networks import as_list, each_network
+from robustnets.distribution.settings import LawSettings
 from robustnets.distribution.summary import Summary, merge, sorted_values, summarise
-from robustnets.errors import InputError, require_choice
+from robustnets.errors import InputError
+from robustnets.quantities import takes
 from robustnets.storage.checkpoints import Weights
 
-_FOLDS = 5
+_FOLDS = 5  # of the cross-validation; further replicates are merged into them, so that memory stays flat
+_DEFAULT = LawSettings()
 
 
+@takes(LawSettings)
 def fit_laws(
     replicates: Iterable[Weights] | Weights,
-    scope: str = "layer",
-    family: str = "auto",
+    scope: str = _DEFAULT.scope,
+    family: str = _DEFAULT.family,
     reference: Weights | None = None,
     *,
     key: str | None = None,
@@ -25,15 +29,11 @@ def fit_laws(
     """A law for every weight and bias tensor of `replicates`: files, modules or state dicts of one architecture.
 
     Args:
-        scope: `layer` gives all of a tensor's weights one distribution. `weight` gives each its own
-            normal, and `filter` gives each filter a joint one; those need two replicates or more.
-        family: for `layer`, one of `FAMILIES`; `auto` chooses for each tensor.
         reference: the network that `weight` and `filter` laws line up with and centre on. Without one,
             they line up with the first replicate and centre on the replicates' mean.
         key: which network to take from checkpoints that hold several, such as `model_ema`.
     """
-    require_choice("scope", scope, ("layer", "weight", "filter"))
-    require_choice("family", family, families_for(scope))
+    LawSettings.parse({"scope": scope, "family": family})
     listed = as_list(replicates)
     return _layer_laws(listed, family, key) if scope == "layer" else _centred_laws(listed, scope, reference, key)
 

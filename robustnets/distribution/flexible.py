@@ -16,12 +16,15 @@ from robustnets.distribution.summary import Floats, Summary
 from robustnets.quantities import Share
 
 _MOST_COMPONENTS = 3
+_MOST_EM_CYCLES = 40
+_EM_TOLERANCE = 1e-5  # nats a weight, a hundredth of what decides between families
+_LONGEST_LEAP = 16  # SQUAREM's step length; 1 is plain EM
 _MOST_KNOTS = 48  # a summary has about as many bins between its tails
 
 
 @dataclass(frozen=True)
 class Mixture(Family):
-    """Two or three normals, whichever has the lower BIC, from the narrowest to the widest."""
+    """A Gaussian mixture fitted by EM: two or three normals, whichever has the lower BIC, narrowest first."""
 
     name = "mixture"
     shares: Sequence[Share]
@@ -61,6 +64,7 @@ class Mixture(Family):
             variance = np.maximum(sums[..., 2] / mass - loc * loc, least**2)
             return np.stack([np.log(mass), loc, np.log(variance)], 1), (np.log(total) + top)[:, 0] @ summary.shares
 
+        # Two starts: components that share a centre and differ in width, and components side by side.
         even, nothing = np.full(size, -math.log(size)), np.zeros(size)
         side_by_side = (summary.quantile((np.arange(size) + 0.5) / size) - centre) / unit
         nested = np.linspace(-1.5, 1 + 2 * math.log(summary.std / unit), size)
@@ -102,6 +106,7 @@ class Empirical(Family):
 
     @classmethod
     def fit(cls, summary: Summary) -> Self:
+        # As many knots as Rice's rule gives a histogram bins, closer together towards the tails.
         count = int(np.clip(2 * summary.size ** (1 / 3), 3, _MOST_KNOTS))
         ranks = np.sin(np.pi / 2 * (np.arange(count) + 0.7) / (count + 0.4)) ** 2
         least = 1e-5 * summary.std + 1e-9 * abs(summary.mean)
@@ -138,18 +143,21 @@ class Empirical(Family):
 
 
 def _accelerated(improve: Callable[[Floats], tuple[Floats, Floats]], states: Floats) -> Floats:
-    """The best end of EM from several starts, with SQUAREM's extrapolation (Varadhan and Roland, 2008)."""
+    """The best end of EM from several starts, with SQUAREM's extrapolation.
+
+    Varadhan and Roland, 2008, https://doi.org/10.1111/j.1467-9469.2007.00585.x
+    """
     reached = np.full(len(states), -np.inf)
     with np.errstate(all="ignore"):
-        for _ in range(40):
+        for _ in range(_MOST_EM_CYCLES):
             once, _ = improve(states)
             twice, likelihood = improve(once)
-            if (likelihood - reached).max() < 1e-5:
+            if (likelihood - reached).max() < _EM_TOLERANCE:
                 break
             reached = likelihood
             change, bend = once - states, twice - 2 * once + states
             length = np.sqrt(np.square(change).sum((1, 2)) / (np.square(bend).sum((1, 2)) + 1e-30))
-            length = np.clip(length, 1, 16)[:, None, None]
+            length = np.clip(length, 1, _LONGEST_LEAP)[:, None, None]
             leapt, after_leap = improve(states + 2 * length * change + length**2 * bend)
             states = np.where((after_leap >= likelihood)[:, None, None], leapt, twice)
     return twice[likelihood.argmax()]

@@ -1,4 +1,7 @@
-"""Laws: what a parameter tensor's values look like across replicates."""
+"""Laws: what a parameter tensor's values look like across replicates.
+
+From bootstrap replicates, these are the bootstrap distributions of Sullivan, 2022, https://doi.org/10.25394/pgs.21542988.
+"""
 
 import math
 import os
@@ -41,7 +44,7 @@ _PARTS = ("centre", "scale", "factor")  # the tensors of a centred law
 
 @dataclass(frozen=True)
 class LayerLaw:
-    """One distribution for all the weights of a tensor: a family's member, and a spike at zero if some are dead."""
+    """One distribution for all the weights of a tensor: a slab from one family, and a spike at zero if some died."""
 
     live: Family
     shape: tuple[int, ...]

@@ -12,8 +12,10 @@ from torch import Tensor
 
 Floats = NDArray[np.float64]
 
+# Bins are cut at these quantiles, and at these shares of the largest weight, in half octaves.
 _RANKS = np.union1d(np.linspace(0, 1, 49)[1:-1], expit(np.linspace(-18, 18, 73)))
 _OCTAVES = 2.0 ** -np.arange(0, 30, 0.5)
+_NORMAL_IQR = 1.349  # a standard normal's interquartile range
 _EXACT = 256  # up to this many values are their own summary
 
 
@@ -23,6 +25,8 @@ class Summary:
 
     Sorted weights are cut into bins, and a bin becomes two points that keep its mean and variance. Bins
     narrow towards both tails, where an outlier gets its own, and towards zero, where dead filters pile up.
+    It is a quantile sketch that can be merged, in the manner of the t-digest (Dunning and Ertl, 2019,
+    https://arxiv.org/abs/1902.04023).
     """
 
     values: Floats
@@ -65,7 +69,7 @@ class Summary:
     def standardised(self) -> tuple[float, float, Floats]:
         """The median, a spread that outliers do not move, and the values in those units."""
         low, centre, high = self.quantile([0.25, 0.5, 0.75]).tolist()
-        unit = (high - low) / 1.349 or self.std
+        unit = (high - low) / _NORMAL_IQR or self.std
         return centre, unit, (self.values - centre) / unit
 
     def where(self, keep: NDArray[np.bool_]) -> "Summary":

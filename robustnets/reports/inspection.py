@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _DEAD_FILTER = 1e-3  # of the length of the layer's longer filters
 _NAMES_SHOWN = 8
+_TILE = 56  # pixels for each filter in the picture; a wider tensor is no filter
 _LARGEST_SPECTRUM = 4096  # singular values; more would take minutes
 
 
@@ -224,13 +225,14 @@ def _filters_picture(parameters: Mapping[str, Tensor]) -> str:
     from PIL import Image
 
     seeing = [tensor for tensor in parameters.values() if tensor.ndim == 4 and tensor.shape[1] in (1, 3)]
+    seeing = [tensor for tensor in seeing if max(tensor.shape[2:]) <= _TILE]
     if not seeing:
         return ""
     filters = max(seeing, key=lambda tensor: tensor.shape[1])[:256].float().nan_to_num(0, 0, 0).expand(-1, 3, -1, -1)
     largest = filters.abs().amax((1, 2, 3), keepdim=True)
     filters = 0.5 + filters / largest.clamp(min=_DEAD_FILTER * largest.max().item() + 1e-30) / 2
     tiles = functional.pad(
-        functional.interpolate(filters, scale_factor=max(1, 56 // max(filters.shape[2:]))), [2] * 4, value=1
+        functional.interpolate(filters, scale_factor=_TILE // max(filters.shape[2:])), [2] * 4, value=1
     )
     tiles = functional.pad(tiles, [0, 0, 0, 0, 0, 0, 0, -len(tiles) % 16], value=1).unflatten(0, (-1, 16))
     sheet = tiles.permute(0, 3, 1, 4, 2).flatten(0, 1).flatten(1, 2)

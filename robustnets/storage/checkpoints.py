@@ -4,9 +4,8 @@ Every learned tensor in a file is loaded, or named in a refusal. Where a file ho
 """
 
 import os
-import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from robustnets.errors import InputError
+from robustnets.storage.choosing import (
+    how_to_choose,
+    identical,
+    listed,
+    matrices_of,
+    only_network,
+    prefixes_for,
+    sole_prefix,
+    under_key,
+    word_starts,
+)
 from robustnets.storage.contents import (
     State,
     as_numbers,
@@ -33,9 +43,6 @@ Weights = str | os.PathLike[str] | nn.Module | Mapping[str, Tensor]
 
 LAW_PREFIX = "law/"
 """In a defense's file, the tensors that belong to its laws."""
-
-TOP = "."
-"""The key of a file's top level."""
 
 _CONSTANT_TOLERANCE = 1e-3  # constants are typed to three or four digits
 
@@ -60,16 +67,16 @@ def read_checkpoint(file: str | os.PathLike[str], key: str | None = None) -> tup
     tensors = _joined(groups, file)
     if record or key is None:
         return record, tensors
-    chosen = _under_key(tensors, key, file)
+    chosen = under_key(tensors, key, file)
     # Choosing among networks must not drop the normalisation that they share.
-    if len(_matrices(tensors)) > len(_matrices(chosen)) and not _constants(chosen):
+    if len(matrices_of(tensors)) > len(matrices_of(chosen)) and not _constants(chosen):
         chosen |= _constants(tensors)
     return None, chosen
 
 
 def key_if_held(file: str | os.PathLike[str], key: str | None) -> str | None:
     """`key`, if it names something in `file`."""
-    return key if key is not None and _prefixes_for(key, read_checkpoint(file)[1]) else None
+    return key if key is not None and prefixes_for(key, read_checkpoint(file)[1]) else None
 
 
 def read_network(source: Weights, key: str | None = None) -> Network:
@@ -82,9 +89,9 @@ def read_network(source: Weights, key: str | None = None) -> Network:
     elif isinstance(source, str | os.PathLike | Mapping):
         record, groups = (None, state_dicts(source, label)) if isinstance(source, Mapping) else _read_groups(source)
         if record or key is not None:
-            state = _joined(groups, label) if record else _under_key(_joined(groups, label), str(key), label)
+            state = _joined(groups, label) if record else under_key(_joined(groups, label), str(key), label)
         else:
-            state, beside = _only_network(groups, label)
+            state, beside = only_network(groups, label)
     else:
         raise InputError(f"a replicate is a file, a module or a state dict, not {type(source).__name__}")
     parameters = {
@@ -112,20 +119,20 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) 
             tied.setdefault(id(held[full_name]), []).append(name)
 
     # A prefix gets a vote for each of the model's names that follows it.
-    votes = Counter(name[:start] for name in state for start in _word_starts(name) if name[start:] in own)
+    votes = Counter(name[:start] for name in state for start in word_starts(name) if name[start:] in own)
     candidates = {
         prefix: {name: state[prefix + name] for name in own if prefix + name in state}
         for prefix, count in votes.most_common()
         if count >= min(len(tied), max(votes.values()))
     }
     whole = {p: found for p, found in candidates.items() if all(found.keys() & names for names in tied.values())}
-    prefix = _sole(whole, source) if whole else next(iter(candidates), "")
+    prefix = sole_prefix(whole, source) if whole else next(iter(candidates), "")
     chosen = dict(candidates.get(prefix, {}))
     misfit = f"{source} does not fit {type(model).__name__}"
     for names in tied.values():  # safetensors keeps one name of each tied weight
         if given := [name for name in names if name in chosen]:
-            if not all(_equal(chosen[given[0]], chosen[name]) for name in given[1:]):
-                raise InputError(f"{misfit}: {_listed(given)} differ, and the model ties them")
+            if not all(identical(chosen[given[0]], chosen[name]) for name in given[1:]):
+                raise InputError(f"{misfit}: {listed(given)} differ, and the model ties them")
             chosen |= dict.fromkeys(names, chosen[given[0]])
     for name, tensor in chosen.items():  # torch would cast these, dropping a scale or an imaginary part
         if (
@@ -169,14 +176,14 @@ def _refuse_unused(model: nn.Module, unused: State, loaded: State, prefix: str, 
     if not (constants or others):
         return
     lines = [
-        f"{source} does not fit {type(model).__name__}, which would leave unused: {_listed([*constants, *others])}."
+        f"{source} does not fit {type(model).__name__}, which would leave unused: {listed([*constants, *others])}."
     ]
     if constants:
         values = {constant_role(name, one): one.flatten().tolist() for name, one in constants.items()}
         typed = [f"normalize.{role}=[{','.join(f'{x:.5g}' for x in xs)}]" for role, xs in values.items()]
         lines.append(f"Give the model that normalisation: {' '.join(typed)}, or in Python a layer with those buffers.")
     if prefix and not any(name.startswith(prefix) for name in [*constants, *others]):
-        lines.append(f"To load only the network under {prefix[:-1]}, {_how_to_choose(prefix)}.")
+        lines.append(f"To load only the network under {prefix[:-1]}, {how_to_choose(prefix)}.")
     raise InputError("\n  ".join(lines))
 
 
@@ -194,118 +201,20 @@ def _read_groups(file: str | os.PathLike[str]) -> tuple[Record | None, dict[str,
 def _joined(groups: dict[str, State], source: object) -> State:
     names = Counter(prefix + name for prefix, state in groups.items() for name in state)
     if twice := [name for name, count in names.items() if count > 1]:
-        raise InputError(f"{source} has two tensors under each of these names: {_listed(twice)}")
+        raise InputError(f"{source} has two tensors under each of these names: {listed(twice)}")
     return {prefix + name: tensor for prefix, state in groups.items() for name, tensor in state.items()}
-
-
-def _only_network(groups: dict[str, State], source: object) -> tuple[State, State]:
-    """The one network, and the loose tensors beside it."""
-    with_layers = {p: state for p, state in groups.items() if any(name.endswith("weight") for name in _matrices(state))}
-    nested = with_layers or {p: state for p, state in groups.items() if _matrices(state)} or groups
-    networks = {outer + inner: one for outer, state in nested.items() for inner, one in _twins(state).items()}
-    if not networks:
-        return {}, {}
-    inside = tuple(prefix for prefix in networks if prefix)
-    beside = {
-        outer + name: tensor
-        for outer, state in groups.items()
-        for name, tensor in state.items()
-        if not ((outer + name).startswith(inside) or (outer == "" and "" in networks))
-    }
-    return networks[_sole(networks, source)], beside
-
-
-def _twins(state: State) -> dict[str, State]:
-    """A flat state dict, split by prefix if it is all networks of one architecture, as raw and EMA weights are."""
-    matrices = _matrices(state)
-    shapes = Counter(tensor.shape for tensor in matrices.values())
-    rarest = min(shapes, key=shapes.__getitem__, default=None)
-    # Twins have equally many weights of the rarest shape, and those under each prefix have the same names.
-    anchors = [name for name, tensor in matrices.items() if tensor.shape == rarest]
-    for start in _word_starts(anchors[0]) if anchors else []:
-        rest = anchors[0][start:]
-        prefixes = sorted((name.removesuffix(rest) for name in anchors if name.endswith(rest)), key=len)
-        if not 1 < len(prefixes) <= len(matrices) / 2 or any(re.search(r"(^|\.)\d+\.$", p) for p in prefixes):
-            continue  # numbered prefixes are the blocks of one network
-        twins: dict[str, State] = {prefix: {} for prefix in prefixes}
-        for name, tensor in state.items():
-            if homes := [name[:end] for end in _word_starts(name) if name[:end] in twins]:
-                twins[homes[-1]][name.removeprefix(homes[-1])] = tensor
-        layouts = [{name: tensor.shape for name, tensor in _matrices(twin).items()} for twin in twins.values()]
-        if all(layout == layouts[0] for layout in layouts) and sum(map(len, layouts)) == len(matrices):
-            return twins
-    return {"": state}
-
-
-def _sole(networks: dict[str, State], source: object) -> str:
-    """The shortest prefix, if all the networks are copies of one."""
-    prefixes = sorted(networks, key=len)
-    first = networks[prefixes[0]]
-    if all(first.keys() == one.keys() and all(_equal(first[n], one[n]) for n in one) for one in networks.values()):
-        return prefixes[0]
-    keys = _listed([prefix.removesuffix(".") or f"{TOP} (the top level)" for prefix in prefixes])
-    raise InputError(
-        f"{source} holds several networks: {keys}. Choose one: for the first, {_how_to_choose(prefixes[0])}"
-    )
-
-
-def _under_key(tensors: State, key: str, source: object) -> State:
-    prefixes = _prefixes_for(str(key), tensors)
-    if len(prefixes) != 1:
-        shortest = {".".join(name.split(".")[:-2][:2]) or TOP: None for name in _matrices(tensors) or tensors}
-        keys = [prefix.removesuffix(".") for prefix in prefixes] or shortest
-        raise InputError(
-            f"{source} has {'several networks' if prefixes else 'nothing'} under {key}; try {_listed(keys)}"
-        )
-    chosen = unwrapped(
-        {name.removeprefix(prefixes[0]): t for name, t in tensors.items() if name.startswith(prefixes[0])}
-    )
-    return _twins(chosen).get("", chosen)  # a network may keep its own average inside it
-
-
-def _prefixes_for(key: str, names: Collection[str]) -> list[str]:
-    """A key is a whole prefix, or else the end of one: `ema` finds `state_dict.ema.`."""
-    if key == TOP:
-        return [""]
-    end = key if key.endswith((".", "_", "/")) else f"{key}."
-    if any(name.startswith(end) for name in names):
-        return [end]
-    return list({name[: at + len(end)]: None for name in names if (at := f".{name}".find(f".{end}")) >= 0})
-
-
-def _how_to_choose(prefix: str) -> str:
-    return f"set checkpoint_key={prefix.removesuffix('.') or TOP} (key= in Python, --key for inspect)"
 
 
 def _past(prefix: str, name: str) -> str:
     """`name` without the parts that it shares with `prefix`: not all under `best_model.` is a logged figure."""
-    return name[max(start for start in _word_starts(prefix) if name.startswith(prefix[:start])) :]
-
-
-def _word_starts(name: str) -> list[int]:
-    return [0, *(found.end() for found in re.finditer(r"[._/]", name))]
-
-
-def _matrices(state: State) -> State:
-    return {n: one for n, one in state.items() if one.ndim > 1 and is_parameter(n, one) and not constant_role(n, one)}
+    return name[max(start for start in word_starts(prefix) if name.startswith(prefix[:start])) :]
 
 
 def _constants(state: State) -> State:
     return {name: tensor for name, tensor in state.items() if constant_role(name, tensor)}
 
 
-def _equal(first: Tensor, second: Tensor) -> bool:
-    if first.shape != second.shape or first.dtype != second.dtype:
-        return False
-    return torch.equal(*(tensor.contiguous().flatten().view(torch.uint8) for tensor in (first, second)))
-
-
 def _close(first: Tensor, second: Tensor) -> bool:
     first, second = (tensor.detach().flatten().cpu().double() for tensor in (first, second))
     fits = len(first) == len(second) or 1 in (len(first), len(second))
     return fits and torch.allclose(first, second, rtol=_CONSTANT_TOLERANCE, atol=0)
-
-
-def _listed(names: Iterable[str], most: int = 8) -> str:
-    names = list(names)
-    return ", ".join(name[:100] for name in names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)

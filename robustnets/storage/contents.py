@@ -92,7 +92,7 @@ def is_parameter(name: str, tensor: Tensor) -> bool:
 
 def is_bookkeeping(name: str, tensor: Tensor) -> bool:
     """Whether a tensor that no layer asks for is a counter, a list of indices or a logged figure."""
-    if constant_role(name, tensor):
+    if constant_role(name, tensor) or name.endswith("_extra_state"):
         return False
     if _LOGS_AND_SETTINGS.search(name.lower()):
         return tensor.ndim < 2 or not name.endswith("weight")
