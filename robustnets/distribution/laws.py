@@ -38,7 +38,8 @@ FAMILIES: dict[str, type[Family]] = {
         flexible.Empirical,
     )
 }
-_CHECKERS: dict[str, TypeAdapter[Family]] = {kind.name: TypeAdapter(kind) for kind in (*FAMILIES.values(), Constant)}
+_STORED_FAMILIES = FAMILIES | {Constant.name: Constant}
+_CHECKERS = {name: TypeAdapter(family) for name, family in _STORED_FAMILIES.items()}
 _PARTS = ("centre", "scale", "factor")  # the tensors of a centred law
 
 

@@ -82,7 +82,8 @@ def key_if_held(file: str | os.PathLike[str], key: str | None) -> str | None:
 def read_network(source: Weights, key: str | None = None) -> Network:
     """The weights of one network, with no model to load them into."""
     label = source if isinstance(source, str | os.PathLike) else f"the {type(source).__name__}"
-    record, learned, beside = None, None, {}
+    record, learned = None, None
+    beside: State = {}
     if isinstance(source, nn.Module):
         state = _joined(state_dicts(source, label), label)
         learned = unwrapped(dict(source.named_parameters()))

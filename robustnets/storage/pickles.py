@@ -147,7 +147,8 @@ def _translated(stream: IO[bytes]) -> tuple[bytes, bool]:
 
 def _operands(stack: list[tuple[object, bytes]], opcode: pickletools.OpcodeInfo) -> list[object]:
     """Take from the stack what an instruction consumes."""
-    taken, count = [], len(opcode.stack_before)
+    taken: list[object] = []
+    count = len(opcode.stack_before)
     if pickletools.markobject in opcode.stack_before:
         count = opcode.stack_before.index(pickletools.markobject)
         while not taken or taken[-1] is not _MARK:
