@@ -214,6 +214,12 @@ def test_a_normalisation_is_never_dropped(saved, content, named):
     assert torch.equal(rn.load_model(file, behind(Normalize(persistent=False))).conv.weight, RAW["conv.weight"])
 
 
+def test_a_normalisation_of_plain_numbers(saved):
+    with pytest.raises(rn.InputError, match=r"normalize.mean=\[0.1307\]"):
+        rn.load_model(saved({"model": RAW, "mean": 0.1307, "std": 0.3081}), net())
+    assert is_network(rn.load_model(saved({"model": RAW, "mean": 0.9, "sigma": 0.25}), net()), 0)
+
+
 def test_choosing_a_network_keeps_the_shared_normalisation(saved):
     with pytest.raises(rn.InputError, match="unused: mean, std"):
         rn.load_model(saved({"model": RAW, "ema": EMA, "mean": MEAN, "std": STD}), net(), key="ema")
@@ -225,6 +231,7 @@ def test_choosing_a_network_keeps_the_shared_normalisation(saved):
         ({"state_dict": under("model.", RAW) | {"temperature": torch.tensor(2.0)}}, "temperature"),
         ({"model": RAW, "temperature": nn.Parameter(torch.tensor(2.0))}, "temperature"),
         ({"model": RAW, "head": nn.Linear(5, 2).state_dict()}, "head.weight, head.bias"),
+        (under("model.", RAW) | {"_extra_state": torch.ones(9, dtype=torch.uint8)}, "_extra_state"),
         ({"model": RAW, "offset": torch.ones(5)}, "offset"),
     ],
 )

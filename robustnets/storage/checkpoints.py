@@ -163,7 +163,7 @@ def _refuse_unused(model: nn.Module, unused: State, loaded: State, prefix: str, 
     own, replaced = _constants(loaded), model.state_dict()
     for path, module in model.named_modules():
         for name, value in [*vars(module).items(), *module.named_buffers(recurse=False)]:
-            numbers = value if isinstance(value, Tensor) else as_numbers([value] if type(value) is float else value)
+            numbers = value if isinstance(value, Tensor) else as_numbers(value)
             if numbers is not None and f"{path}.{name}".lstrip(".") not in replaced:
                 own |= _constants({f"{path}.{name}": numbers})
     constants = {

@@ -26,6 +26,7 @@ _WRAPPERS = ("module", "_orig_mod")
 _RUNNING = ("running_mean", "running_var")
 _MOMENTS = re.compile(r"(^|[./])(exp_avg(_sq)?|max_exp_avg_sq|momentum_buffer|square_avg)$")
 _CONSTANT = re.compile(r"(?:^|[._])(?:(?P<mean>mean|mu)|(?P<std>std(?:dev)?|sigma))s?_?$", re.IGNORECASE)
+_PAIR = ("mean", "std")  # plain numbers count as a normalisation only together, and under these names
 _MOST_NETWORKS = 8  # tried as the one that an average belongs to
 _MOST_CHANNELS = 4  # of an image, and so of its normalisation
 _FIGURES = re.compile(r"loss|losses|acc|accuracy|accuracies|err|error|metric|score|prec|precision|recall|f1|auc|time")
@@ -102,7 +103,8 @@ def is_bookkeeping(name: str, tensor: Tensor) -> bool:
 
 
 def as_numbers(value: object) -> Tensor | None:
-    """A short list of numbers, as people write a normalisation's mean, as a tensor."""
+    """A number or a short list of them, as people write a normalisation's mean, as a tensor."""
+    value = [value] if type(value) is float else value
     if isinstance(value, list | tuple) and 0 < len(value) <= _MOST_CHANNELS and all(type(x) is float for x in value):
         return torch.tensor(value)
     return None
@@ -126,7 +128,8 @@ def _tensors(content: object, source: object) -> Iterator[tuple[str, str, Tensor
             raise InputError(f"{source} is nested over {DEEPEST} deep, or has over {MOST_ENTRIES:,} entries")
         prefix = path if module is None else module
         for key, child in children.items():
-            if child is None or isinstance(child, int | float | str):
+            is_grey_constant = type(child) is float and key in _PAIR and all(name in children for name in _PAIR)
+            if child is None or (isinstance(child, int | float | str) and not is_grey_constant):
                 continue
             name = f"{path}{key if isinstance(key, int | float | str) else type(key).__name__}"
             if isinstance(child, Inert) and child.name.startswith(("numpy", "torch._tensor")):
