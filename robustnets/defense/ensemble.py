@@ -29,6 +29,7 @@ Ask = Callable[[range, Tensor], Tensor]
 """From some members and the rows of some images to their logits, (members, rows, classes)."""
 
 _DRAWN_AT_ONCE = 2**16  # numbers, for each image that a call of the base may take
+_LARGEST_CALL = 1.5  # batches; serving the CNN takes up to a tenth longer with 2, and 2% longer with 1
 _LOGITS_KEPT = 100  # counted with a member's draws, so that many members with tiny draws also stay within memory
 _OVERSHOOT = 0.1  # beyond [0, 1]: room for bicubic resizing and unclipped perturbations, none for normalised images
 _TWISTER_WORDS = slice(24, 24 + 624 * 8)  # the bytes of a CPU generator's state that hold its 624 words
@@ -226,7 +227,7 @@ class RandomEnsemble(nn.Module):
         def ask(members: range, rows: Tensor) -> Tensor:
             firsts = torch.arange(members.start, members.stop, device=rows.device)[:, None] * len(images)
             picks = (firsts + rows).flatten()
-            calls = math.ceil(len(picks) / (2 * batch))  # few and even, as each has a fixed cost
+            calls = math.ceil(len(picks) / (_LARGEST_CALL * batch))  # few and even, as each has a fixed cost
             return torch.cat(list(map(run, picks.tensor_split(calls)))).float().view(len(members), len(rows), -1)
 
         return ask

@@ -54,18 +54,19 @@ class Sampler:
 
     def run(self, network: nn.Module, images: Tensor, draws: Sequence[Draw]) -> Tensor:
         """The logits, with a member for each image or one for all."""
-        steps, seen = list(zip(self._steps or [], draws, strict=True)), images
+        steps = list(zip(self._steps or [], draws, strict=True))
+        if on_images := [(source, draw) for (source, name), draw in reversed(steps) if name == _IMAGE]:
+            seen = images.contiguous()  # in which sources are fastest, and may use `.view`
+            for source, draw in on_images:
+                seen = source.apply(seen, _mapped(draw, lambda part: part.expand(len(images), *part.shape[1:])))
+            images = torch.empty_like(images).copy_(seen)
         drawn: dict[str, Tensor] = {}
-        for (source, name), draw in reversed(steps):
-            if name == _IMAGE:
-                seen = _applied(source, seen, _mapped(draw, lambda part: part.expand(len(images), *part.shape[1:])))
         for (source, name), draw in steps:
             if name != _IMAGE:
-                if name not in drawn:
-                    parameter = network.get_parameter(name).contiguous()
-                    drawn[name] = parameter.expand(len(parts(draw)[0]), *parameter.shape)
-                drawn[name] = _applied(source, drawn[name], draw)
-        return self._substituted(network, seen, drawn)
+                parameter = network.get_parameter(name).contiguous()
+                values = drawn.get(name, parameter.expand(len(parts(draw)[0]), *parameter.shape))
+                drawn[name] = source.apply(values, draw).to(parameter.dtype)
+        return self._substituted(network, images, drawn)
 
     def size(self, network: nn.Module, images: Tensor) -> int:
         """How many numbers one member's draws hold."""
@@ -146,7 +147,7 @@ class Sampler:
 
 def select(draws: Sequence[Draw], rows: Tensor) -> list[Draw]:
     """The draws of some members."""
-    return [_mapped(draw, lambda part: part[rows]) for draw in draws]
+    return [_mapped(draw, lambda part: part.index_select(0, rows)) for draw in draws]
 
 
 def _positions(source: Source) -> Sequence[int]:
@@ -155,10 +156,6 @@ def _positions(source: Source) -> Sequence[int]:
         return ()
     layers = DrawSettings.parse({"layers": layers}, type(source).__name__).layers
     return range(1, layers + 1) if isinstance(layers, int) else layers
-
-
-def _applied(source: Source, values: Tensor, draw: Draw) -> Tensor:
-    return source.apply(values, draw).to(values.dtype)
 
 
 def _mapped(draw: Draw, change: Callable[[Tensor], Tensor]) -> Draw:

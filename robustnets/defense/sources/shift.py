@@ -33,4 +33,4 @@ class Shift:
             along = (torch.arange(side, device=values.device) + draw[:, axis, None]).clamp_(0, side - 1)
             origins = (origins[:, :, None] * side + along[:, None]).flatten(1)
         flat = values.flatten(2)
-        return torch.empty_like(values).copy_(flat.gather(2, origins[:, None].expand_as(flat)).view_as(values))
+        return flat.gather(2, origins[:, None].expand_as(flat)).view_as(values)
