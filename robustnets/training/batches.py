@@ -61,6 +61,7 @@ class Batches:
         self._weights = None if resample.weights is None else resample.weights.to(device)
         self._rows, self._layout, self.device = resample.rows, layout, device
         self._shift, self._flip, self._cutout, self.seed = recipe.shift, recipe.flip and mirror, recipe.cutout, seed
+        self._down, self._across = (_windows(side, recipe.shift).to(device) for side in split.images.shape[2:])
         self.size = min(recipe.batch_size, len(split))
         self.steps = len(split) // self.size
 
@@ -80,17 +81,16 @@ class Batches:
     def __getitem__(self, picks: Tensor) -> Batch:
         rows, top, left, flips = picks
         images = self._images.index_select(0, rows)
-        if self._shift:
-            height, width = images.shape[2:]
-            padded = functional.pad(images, [self._shift] * 4, mode="reflect")
-            windows = padded.unfold(2, height, 1).unfold(3, width, 1)
-            images = windows[torch.arange(len(rows), device=rows.device), :, top, left]
+        # One gather both shifts and mirrors, which is faster than doing each in turn.
+        down, across = self._down[top], self._across[left]
         if self._flip:
-            images = torch.where(flips.bool().view(-1, 1, 1, 1), images.flip(3), images)
+            across = torch.where(flips.bool()[:, None], across.flip(1), across)
+        places = (down[:, None, :, None] * across.shape[1] + across[:, None, None, :]).flatten(2)
+        images = images.flatten(2).gather(2, places.expand(-1, images.shape[1], -1)).view(images.shape)
         if self._cutout:
             down, across = (self._span(len(rows), side) for side in images.shape[2:])
             images = images.masked_fill(down[:, None, :, None] & across[:, None, None, :], 128)
-        images = images.to(torch.float32, memory_format=self._layout).div_(255)
+        images = images.float().to(memory_format=self._layout).div_(255)
         return Batch(images, self._labels[rows], None if self._weights is None else self._weights[rows])
 
     def _span(self, count: int, side: int) -> Tensor:
@@ -98,3 +98,10 @@ class Batches:
         first = torch.randint(side, (count, 1), device=self.device) - self._cutout // 2
         along = torch.arange(side, device=self.device) - first
         return (along >= 0) & (along < self._cutout)
+
+
+def _windows(side: int, shift: int) -> Tensor:
+    """(2 * shift + 1, side): for each shift, the pixels that it shows along one axis, reflected at the edges."""
+    if shift >= side:
+        raise InputError(f"recipe.shift={shift} is too far for images with a side of {side}")
+    return functional.pad(torch.arange(side)[None], [shift, shift], mode="reflect")[0].unfold(0, side, 1)
