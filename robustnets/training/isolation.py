@@ -20,11 +20,12 @@ from robustnets.training.resuming import VerifiedCheckpoints
 @contextmanager
 def as_rank_zero() -> Iterator[None]:
     """Lightning takes a rank from RANK, SLURM_PROCID and the like, and logs nothing unless it is 0."""
-    rank, rank_zero_only.rank = rank_zero_only.rank, 0
+    holder: Any = rank_zero_only
+    rank, holder.rank = holder.rank, 0
     try:
         yield
     finally:
-        rank_zero_only.rank = rank
+        holder.rank = rank
 
 
 @contextmanager
