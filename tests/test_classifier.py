@@ -2,6 +2,7 @@
 
 import copy
 import csv
+from dataclasses import dataclass
 
 import lightning
 import pytest
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from toys import OwnNet
 
 import robustnets as rn
+from robustnets.storage.records import read_header
 from robustnets.training.fit import train_network
 from robustnets.training.objectives.fast_fgsm import FastFGSM
 from robustnets.training.objectives.pgd import PGD
@@ -38,6 +40,12 @@ def linear():
 def brier(network, images, labels):
     logits = network(images)
     return (logits.softmax(1) - functional.one_hot(labels, 10)).square().sum(1), logits
+
+
+@dataclass(frozen=True)
+class Brier:
+    def __call__(self, *batch):
+        return brier(*batch)
 
 
 def test_it_trains_with_callbacks_and_a_logger_and_its_checkpoint_loads(digits, tmp_path):
@@ -146,3 +154,12 @@ def test_wrong_input_is_refused(sample, settings, batch, message):
     loader = DataLoader([batch(*sample) if batch else sample], batch_size=None)
     with pytest.raises(rn.InputError, match=message):
         trainer_of(max_steps=1).fit(rn.Classifier(linear(), **settings), loader)
+
+
+def test_a_users_objective_trains_replicates(digits, tmp_path):
+    def train(**options):
+        options |= {"replicates": "bayesian", "count": 1, "epochs": 2, "batch_size": 64, "out": tmp_path}
+        return rn.train(OwnNet, digits, **options)[0]
+
+    own, plain = (read_header(file).result["history"][0] for file in (train(objective=Brier()), train()))
+    assert own["train_loss"] < 1 < plain["train_loss"]

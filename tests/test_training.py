@@ -257,7 +257,7 @@ def test_a_failed_replicate_is_named_and_left_out(digits, tmp_path, lr, status):
         nn.init.constant_(network.head.bias[:1], 5)
         return network
 
-    with pytest.warns(UserWarning, match=f"OwnNet bootstrap . is left out .{status}") as caught:
+    with pytest.warns(UserWarning, match=f"flat bootstrap . is left out .{status}") as caught:
         assert train_one(digits, tmp_path, flat, lr=lr, count=2) == []
     assert sum("left out" in str(warning.message) for warning in caught) == 2
 
