@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 import common
 
 from robustnets.cli.main import main as robustnets
-from robustnets.study.searches import SEARCHES
+from robustnets.tuning.candidates import SEARCHES
 
 GRADIENTS = "attack=strong attack.images=1000 attack.eps=2/255 attack.threats=[transfer,graybox,whitebox]"
 QUERIES = "attack=strong attack.images=1000 attack.eps=8/255 attack.threats=[query]"

@@ -13,9 +13,9 @@ from torch.nn import functional
 from torchvision import transforms
 
 import robustnets as rn
+from robustnets.composition import read_preset
 from robustnets.hardware import mixed, pick_precision
 from robustnets.models.architecture import Architecture
-from robustnets.presets import read_preset
 from robustnets.storage.records import read_header
 from robustnets.training.batches import Batches
 from robustnets.training.designs import Design

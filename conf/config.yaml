@@ -1,5 +1,6 @@
-# Every verb shares these settings; docs/settings.md describes each.
+# Each setting is declared in the code beside its owner, and docs/settings.md lists them. A preset holds only differences.
 defaults:
+  - robustnets_defaults
   - _self_
   - data: cifar10
   - model: cnn
@@ -14,14 +15,6 @@ defaults:
   - launcher: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
-
-out: runs
-seed: 0
-device: auto
-precision: auto
-checkpoint: null
-against: null
-dry_run: false
 
 hydra:
   job:

@@ -25,13 +25,19 @@ if TYPE_CHECKING:
     from robustnets.evaluation.verdict import Verdict as Verdict
     from robustnets.reports.frame import load_results as load_results
     from robustnets.reports.inspection import inspect as inspect
+    from robustnets.study.api import defend as defend
+    from robustnets.study.api import fit as fit
+    from robustnets.study.api import judge as judge
+    from robustnets.study.api import plan as plan
+    from robustnets.study.api import report as report
+    from robustnets.study.api import run_study as run_study
     from robustnets.study.api import train as train
     from robustnets.training.designs import load_resample as load_resample
-    from robustnets.tuning.api import retrain as retrain
-    from robustnets.tuning.api import tune as tune
     from robustnets.training.fit import train_network as train_network
     from robustnets.training.module import Classifier as Classifier
     from robustnets.training.recipes import Recipe as Recipe
+    from robustnets.tuning.api import retrain as retrain
+    from robustnets.tuning.api import tune as tune
 
 # Imported on first use, so that `--help` and serving never pay for the rest.
 _HOMES = {
@@ -49,15 +55,21 @@ _HOMES = {
     "Verdict": "evaluation.verdict",
     "WeightNoise": "defense.sources",
     "compare": "distribution.comparison",
+    "defend": "study.api",
     "evaluate": "evaluation.evaluate",
+    "fit": "study.api",
     "fit_laws": "distribution.fitting",
     "inspect": "reports.inspection",
+    "judge": "study.api",
     "load_dataset": "data.loading",
     "load_laws": "distribution.laws",
     "load_model": "defense.files",
     "load_resample": "training.designs",
     "load_results": "reports.frame",
+    "plan": "study.api",
+    "report": "study.api",
     "retrain": "tuning.api",
+    "run_study": "study.api",
     "save_defense": "defense.files",
     "score": "evaluation.evaluate",
     "train": "study.api",

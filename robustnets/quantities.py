@@ -63,6 +63,12 @@ class Checked(BaseModel):
     )
 
     @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        """Each setting's default as it is declared; those of a group within this one, under its name."""
+        declared = {name: field.default for name, field in cls.model_fields.items()}
+        return {name: value.defaults() if isinstance(value, Checked) else value for name, value in declared.items()}
+
+    @classmethod
     def parse(cls, values: Mapping[str, Any], group: str = "") -> Self:
         """Raises `InputError` with one line that names the first wrong setting and what it takes."""
         try:
@@ -95,13 +101,14 @@ def takes(settings: type[Checked]) -> Callable[[Function], Function]:
     def documented(function: Function) -> Function:
         signature = inspect.signature(function)
         own = [one for one in signature.parameters.values() if one.kind is not one.VAR_KEYWORD]
+        defaults = {name: None if isinstance(value, dict) else value for name, value in settings.defaults().items()}
         keywords = [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
-            for name, field in settings.model_fields.items()
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+            for name, default in defaults.items()
             if name not in signature.parameters
         ]
         helps = [
-            f"    {name}: {' '.join((field.description or '').split())}"
+            f"    {name}: {' '.join((field.description or 'A preset, or its settings.').split())}"
             for name, field in settings.model_fields.items()
         ]
         function.__signature__ = signature.replace(parameters=[*own, *keywords])  # type: ignore[attr-defined]

@@ -11,10 +11,10 @@ from conftest import QUICK
 from toys import OwnNet
 
 import robustnets as rn
-from robustnets.cli.composing import checked_jobs, register_attacks
-from robustnets.cli.workers import worker_devices
-from robustnets.presets import CONF, preset_names
+from robustnets.cli.sweeps import checked_jobs
+from robustnets.composition import CONF, preset_names
 from robustnets.storage import records
+from robustnets.study.workers import worker_devices
 
 ROOT = Path(__file__).parents[1]
 PRESETS = [f"{folder.name}={name}" for folder in sorted(CONF.iterdir()) for name in preset_names(folder.name)]
@@ -23,7 +23,8 @@ PRESETS = [f"{folder.name}={name}" for folder in sorted(CONF.iterdir()) for name
 def test_help_imports_nothing_heavy():
     script = "import sys; from robustnets.cli.main import main; main(['train', '--help']); print(*sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert "experiment=" in printed and not {"torch", "hydra", "numpy", "pydantic"} & set(printed.split())
+    assert "experiment=" in printed and "recipe.lr=0.1" in printed and "SGD's peak learning rate" in printed
+    assert not {"torch", "hydra", "numpy"} & set(printed.split())
 
 
 @pytest.mark.parametrize("preset", [*PRESETS, "attack=pgd", "attack=autoattack"])
@@ -31,9 +32,8 @@ def test_every_preset_composes(preset):
     needs = {"data=folder": ["data.root=."], "model=custom": ["model._target_=toys.OwnNet"]}.get(preset, [])
     if preset.startswith("normalize"):
         needs = ["model=custom", "model._target_=toys.OwnNet"]
-    register_attacks()
-    _, jobs = checked_jobs("study", [preset, *needs], sweep=True)
-    assert jobs and all(settings.attack.eps < 1 for _, settings in jobs)
+    jobs = checked_jobs("study", [preset, *needs], sweep=True)
+    assert jobs and all(job.settings.attack.images for _, job in jobs)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,12 @@ def test_every_preset_composes(preset):
         ("study data.root=absent", ["no such folder", "absent"]),
         ("study data.root=.", ["no cifar10", "parquet"]),
         ("study data=folder", ["data.root must be set"]),
-        ("study QUICK attack.images=301", ["attack.images=301", "300"]),
+        ("study QUICK attack.images=601", ["attack.images=601", "600"]),
+        ("study QUICK defense=tuned attack.images=301", ["attack.images=301", "300"]),
+        ("study QUICK recipe.objective.weight=1", ["recipe.objective._target_ must be set"]),
+        ("study QUICK attack.method._target_=toys.Absent", ["attack.method._target_=toys.Absent", "imported"]),
+        ("train data._target_=toys.OwnNet", ["Dataset", "OwnNet"]),
+        ("train model=custom", ["model._target_ must be set"]),
         ("study QUICK defense.base=2", ["defense.base=2", "0 to 1"]),
         ("study QUICK law.family=cauchy", ["cauchy", "student_t"]),
         ("study QUICK device=cuda:99", ["cuda:99"]),
@@ -215,7 +220,7 @@ def test_a_failed_base_is_named(cli):
 )
 def test_a_settings_file_as_people_save_it(cli, tmp_path, monkeypatch, content):
     seen = []
-    monkeypatch.setattr("robustnets.cli.verbs.run", lambda verb, settings: seen.append(settings))
+    monkeypatch.setattr("robustnets.cli.verbs.run", lambda job: seen.append(job.settings))
     (tmp_path / "mine.yaml").write_bytes(content)
     cli("train --settings mine.yaml seed=4")
     assert (seen[0].model.name, seen[0].recipe.lr, seen[0].attack.eps, seen[0].seed) == ("vgg16", 0.01, 2 / 255, 4)
@@ -238,7 +243,7 @@ def test_a_broken_settings_file_is_named(cli, tmp_path, content):
 )
 def test_each_gpu_gets_a_worker(monkeypatch, gpus, overrides, devices):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    assert worker_devices(checked_jobs("train", overrides, sweep=False)[1][0][1]) == devices
+    assert worker_devices(checked_jobs("train", overrides, sweep=False)[0][1].settings) == devices
 
 
 def run_process(tmp_path, *arguments):

@@ -7,8 +7,8 @@ import nbformat
 import pytest
 
 from robustnets.attacks.table import ATTACKS
-from robustnets.presets import read_defaults
-from robustnets.reports.results import flattened
+from robustnets.cli.reference import declared, with_table
+from robustnets.composition import CONF
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -45,11 +45,11 @@ def test_links_lead_somewhere():
     assert links and [link for page, link in links if not (page.parent / link).exists()] == []
 
 
-def test_every_setting_and_attack_is_documented():
+def test_the_reference_is_current_and_every_setting_preset_and_attack_is_documented():
     settings, attacks = ((ROOT / "docs" / page).read_text("utf-8") for page in ("settings.md", "verdicts.md"))
-    assert [
-        key for key, _ in flattened(read_defaults()) if f"`{key}`" not in settings and not key.endswith(".name")
-    ] == []
+    assert settings == with_table(settings), "run: python -m robustnets.cli.reference docs/settings.md"
+    assert [name for name, field in declared() if not field.description] == []
+    assert [file.stem for file in CONF.glob("*/*.yaml") if f"`{file.stem}`" not in settings] == []
     assert [name for name in ATTACKS if f"`{name}`" not in attacks] == []
 
 

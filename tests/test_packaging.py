@@ -23,7 +23,7 @@ def test_the_wheel_is_whole_and_runs_outside_the_checkout(tmp_path):
         assert {name for name in wheel.namelist() if "dist-info" not in name} == expected
         wheel.extractall(tmp_path / "site")
 
-    script = "import robustnets.presets as p; print(p.CONF); import robustnets.cli.main as m; m.main()"
+    script = "import robustnets.composition as p; print(p.CONF); import robustnets.cli.main as m; m.main()"
     arguments = ["train", "experiment=demo", "dry_run=true"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     printed = subprocess.check_output(

@@ -13,10 +13,10 @@ from torch import nn
 from toys import OwnNet
 
 import robustnets as rn
+from robustnets.composition import preset_names, read_preset
 from robustnets.data.dataset import Split
 from robustnets.hardware import pick_precision
 from robustnets.models.architecture import BUILDERS, Architecture
-from robustnets.presets import preset_names, read_preset
 from robustnets.storage.records import read_header
 from robustnets.training import resident, resuming
 from robustnets.training.batches import Batches

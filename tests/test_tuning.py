@@ -5,9 +5,9 @@ from toys import OwnNet
 
 import robustnets as rn
 from robustnets.reports.results import of_kind, read_results
-from robustnets.study import tuning
-from robustnets.study.searches import SEARCHES
+from robustnets.tuning import search as tuning
 from robustnets.tuning import candidates as library
+from robustnets.tuning.candidates import SEARCHES
 
 TUNED = "QUICK defense=tuned defense.epochs=1 defense.images=12 defense.clean_images=60 defense.eps=16/255"
 

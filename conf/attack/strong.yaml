@@ -1,5 +1,4 @@
 # The attacks that decide a verdict, under every threat, as rn.evaluate runs them.
-defaults: [standard, _self_]
 names: [adaptive, adaptive_query, square]
 steps: 20
 queries: 1000

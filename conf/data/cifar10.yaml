@@ -1,3 +1,1 @@
 name: cifar10
-root: ${oc.env:ROBUSTNETS_DATA,null}
-train_images: null

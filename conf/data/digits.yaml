@@ -1,3 +1,1 @@
 name: digits
-root: null
-train_images: null

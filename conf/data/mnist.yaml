@@ -1,3 +1,1 @@
 name: mnist
-root: ${oc.env:ROBUSTNETS_DATA,null}
-train_images: null

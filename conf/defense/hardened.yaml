@@ -1,5 +1,4 @@
 # Adversarial training with the draws on.
-defaults: [plain, _self_]
 name: hardened
 fraction: 0.005
 shift: 2

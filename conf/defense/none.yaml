@@ -1,2 +1,1 @@
-defaults: [plain, _self_]
 name: none

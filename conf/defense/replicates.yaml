@@ -1,4 +1,3 @@
 # A baseline: the mean of `members` seed replicates, with no draws.
-defaults: [plain, _self_]
 name: replicates
 fraction: 0

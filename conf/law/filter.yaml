@@ -1,3 +1,2 @@
-defaults: [layer, _self_]
 scope: filter
 source: paired

@@ -1,3 +1,1 @@
-scope: layer
-source: bootstrap
-family: auto
+# One law for each tensor: the defaults.

@@ -1,4 +1,1 @@
 name: wandb
-project: robustnets
-group: null
-mode: auto

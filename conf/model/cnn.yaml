@@ -1,2 +1,1 @@
 name: cnn
-width: 1.0

@@ -1,2 +1,2 @@
 # Your own network. Any other key under model is an argument of the target.
-_target_: ???
+_target_: null

@@ -1,2 +1,1 @@
 name: inception_v3
-width: 1.0

@@ -1,2 +1,1 @@
 name: vgg16
-width: 1.0

@@ -1,3 +1,1 @@
-# What a network given by model._target_ expects to have been done to its input.
-mean: null
-std: null
+# The network takes images in [0, 1] as they are: the defaults.

@@ -1,5 +1,4 @@
 # The same accuracy in fewer epochs: Muon for the convolutions, SGD for the rest.
-defaults: [sgd, _self_]
 name: fast
 epochs: 3
 batch_size: 256

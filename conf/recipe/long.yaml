@@ -1,5 +1,4 @@
 # For a GPU: plain SGD, for as long as VGG16 needs to reach 94%.
-defaults: [sgd, _self_]
 name: long
 epochs: 80
 batch_size: 512

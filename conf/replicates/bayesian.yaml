@@ -1,3 +1,2 @@
 # All the data, with Dirichlet weights on the examples.
-defaults: [both, _self_]
 kinds: [bayesian]

@@ -1,5 +1,1 @@
-kinds: [bootstrap, seed]
-count: 3
-index: null
-share: 0.632
-workers: auto
+# Bootstrap and seed replicates: the defaults.

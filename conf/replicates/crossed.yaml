@@ -1,3 +1,2 @@
 # Each of count resamples with each of count seeds.
-defaults: [both, _self_]
 kinds: [crossed]

@@ -1,3 +1,2 @@
 # Each on all the data.
-defaults: [both, _self_]
 kinds: [seed]

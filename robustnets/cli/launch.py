@@ -6,11 +6,13 @@ from pathlib import Path
 import hydra
 from omegaconf import DictConfig
 
-from robustnets.cli.composing import checked_jobs, register_attacks, to_settings
-from robustnets.cli.main import plain_failures
+from robustnets.cli.failures import plain_failures
 from robustnets.cli.options import Parser
-from robustnets.cli.overrides import read_settings_file, tidied
-from robustnets.presets import CONF
+from robustnets.cli.overrides import key_of, read_settings_file, tidied
+from robustnets.cli.reference import settings_yaml
+from robustnets.cli.sweeps import checked_jobs
+from robustnets.composition import CONF, values_of
+from robustnets.study.job import job_from_values
 
 
 def launch(verb: str, arguments: list[str]) -> None:
@@ -21,27 +23,33 @@ def launch(verb: str, arguments: list[str]) -> None:
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_intermixed_args(arguments)
 
-    register_attacks()
     from_file = read_settings_file(options.settings) if options.settings else []
-    overrides, jobs = checked_jobs(verb, tidied([*from_file, *options.overrides], options.multirun), options.multirun)
+    overrides = tidied([*from_file, *options.overrides], options.multirun)
+    jobs = checked_jobs(verb, overrides, options.multirun)
+    if options.cfg == "job":
+        print(settings_yaml(jobs[0][1]), end="")
+        return
     if not options.cfg:
         from robustnets.cli import verbs
+        from robustnets.study.workspace import shared_dataset
 
-        if len(jobs) > 1 or jobs[0][1].dry_run:
-            verbs.preview(verb, [settings for _, settings in jobs])
-        if all(settings.dry_run for _, settings in jobs):
+        shared_dataset.cache_clear()
+        if len(jobs) > 1 or jobs[0][1].settings.dry_run:
+            verbs.preview([job for _, job in jobs])
+        if all(job.settings.dry_run for _, job in jobs):
             return
+    given = list(map(key_of, jobs[0][0]))
 
     @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
-    def job(config: DictConfig) -> None:
+    def run(config: DictConfig) -> None:
         from robustnets.cli import verbs
 
         with plain_failures():
-            verbs.run(verb, to_settings(config))
+            verbs.run(job_from_values(verb, values_of(config), given))
 
     passed = ["--cfg", options.cfg, *jobs[0][0]] if options.cfg else ["--multirun"] * options.multirun + overrides
     typed, sys.argv = sys.argv, ["robustnets", *passed]
     try:
-        job()
+        run()
     finally:
         sys.argv = typed

@@ -2,18 +2,27 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from robustnets.composition import TARGET, preset_names
 from robustnets.errors import InputError
-from robustnets.presets import preset_names
+from robustnets.study.job import OBJECTS, dotted
 
-_PATH_KEYS = ("out", "data.root", "checkpoint", "against", "attack.surrogate", "law.source")
+_PATH_KEYS = (
+    "out",
+    "data.root",
+    "data.train_folder",
+    "data.test_folder",
+    "checkpoint",
+    "against",
+    "attack.surrogate",
+    "law.source",
+)
 
 
 def key_of(override: str) -> str:
@@ -31,28 +40,18 @@ def read_settings_file(path: Path) -> list[str]:
         value is None and re.search("[=: ]", str(key)) for key, value in values.items()
     ):
         raise InputError(f"{path} must hold settings, such as `seed: 1`")
-    return list(_flattened(values, ""))
+    return [f"{name}={value if preset_names(name) else _in_grammar(value)}" for name, value in dotted(values)]
 
 
 def tidied(overrides: list[str], sweep: bool) -> list[str]:
-    """Quote paths that Hydra's grammar would trip on, let the last of a key win, and open up a user's model."""
+    """Quote paths that Hydra's grammar would trip on, let the last of a key win, and let a target take any argument."""
     last = {key_of(override): _with_quoted_path(override, sweep) for override in overrides}
-    if "model._target_" in last or last.get("model") == "model=custom":
-        own = {key: f"++{text.lstrip('+')}" for key, text in last.items() if key.startswith("model.")}
-        last = {"model": "model=custom"} | last | own
-    return list(last.values())
-
-
-def _flattened(values: Mapping[Any, Any], prefix: str) -> Iterator[str]:
-    for key, value in values.items():
-        name = f"{prefix}{str(key).strip()}"
-        group = name.removesuffix(".name")
-        if isinstance(value, Mapping) and name.count(".") < 1:
-            yield from _flattened(value, f"{name}.")
-        elif isinstance(value, str) and preset_names(group):
-            yield f"{group}={value.strip()}"
-        elif value is not None or not preset_names(name):  # a group with nothing under it changes nothing
-            yield f"{name}={_in_grammar(value)}"
+    owners = [key.removesuffix(f".{TARGET}") for key in last if key.endswith(f".{TARGET}")]
+    owners += [f"{group}.{setting}" for group, setting in OBJECTS.items()] + ["model"] * ("model=custom" in overrides)
+    is_open = tuple(f"{owner}." for owner in owners)
+    return [
+        f"++{text.lstrip('+')}" if key.startswith(is_open) and text[0] != "~" else text for key, text in last.items()
+    ]
 
 
 def _in_grammar(value: object) -> str:

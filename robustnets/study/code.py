@@ -174,7 +174,7 @@ def _narrowed(value: object, names: set[str], within: tuple[object, ...] = ()) -
 
 def _own_names(namespace: Mapping[str, object]) -> dict[str, object]:
     """Without Python's bookkeeping, such as `__doc__`; `__call__` and other methods stay."""
-    methods = FunctionType | staticmethod | classmethod
+    methods = (FunctionType, staticmethod, classmethod)
     return {name: part for name, part in namespace.items() if name[:2] != "__" or isinstance(part, methods)}
 
 

@@ -1,12 +1,19 @@
 """A fingerprint of a user's object, which changes whenever what the object does may have changed."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
+from functools import partial
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from robustnets.composition import Target
+from robustnets.defense.sources.protocol import Site, Source
+from robustnets.distribution.fitting import fit_laws
 from robustnets.hardware import device_of
 from robustnets.seeds import all_seeded, generator_for
 from robustnets.storage.records import content_hash
@@ -30,6 +37,53 @@ def fingerprint(observe: Callable[[], object]) -> str:
         if not any(place[:depth] in varying for depth in range(len(place) + 1))
     ]
     return content_hash(steady)[:12]
+
+
+def described(own: Any, trial: Callable[[Any], object]) -> Any:
+    """A user's object as a key and a report have it: its name, its plain arguments and its fingerprint."""
+    if isinstance(own, list | tuple):
+        return [described(one, trial) for one in own]
+    maker, arguments = opened(own)
+    plain = {name: value for name, value in arguments.items() if isinstance(value, int | float | str)}
+    return {"name": name_of(own), "arguments": plain, "code": fingerprint(lambda: (maker, arguments, trial(own)))}
+
+
+def opened(own: Any) -> tuple[Any, dict[str, Any]]:
+    """What is called, and its arguments. A target and a `partial` of the same words come to the same."""
+    if isinstance(own, partial | Target):
+        return own.func, {str(place): value for place, value in enumerate(getattr(own, "args", ()))} | own.keywords
+    is_instance = is_dataclass(own) and not isinstance(own, type)
+    return own, {field.name: getattr(own, field.name) for field in fields(own)} if is_instance else {}
+
+
+def name_of(own: object) -> str:
+    maker = opened(own)[0]
+    name = getattr(maker, "__name__", type(maker).__name__)
+    return name if name.isidentifier() else "own"
+
+
+def _drawn(source: Source, values: Tensor) -> Tensor:
+    site = Site("values", values[0], fit_laws([{"values": values[0]}], family="normal"))
+    return source.apply(values, source.sample(site, len(values), generator_for("fingerprint")))
+
+
+def _on_a_toy(call: Callable[[Any, nn.Module, Tensor, Tensor], object]) -> Callable[[Any], object]:
+    """A trial on a small fixed network and batch. It takes a copy of the object, whose own state must not move."""
+
+    def trial(own: Any) -> object:
+        network = nn.Sequential(nn.Conv2d(3, 4, 8, 8), nn.Tanh(), nn.Flatten(), nn.Linear(64, 10))
+        images, labels = fixed_images((3, 32, 32)), torch.tensor([0, 1])
+        return _answer(network, lambda images: call(copy.deepcopy(own), network, images, labels), images)
+
+    return trial
+
+
+TRIALS: dict[str, Callable[[Any], object]] = {
+    "objective": _on_a_toy(lambda objective, network, images, labels: objective(network, images, labels)),
+    "method": _on_a_toy(lambda attack, network, images, labels: attack(network, images, labels, 0.1, "linf")),
+    "source": _on_a_toy(lambda source, network, images, labels: _drawn(source, images)),
+}
+"""For each setting that takes a user's object, how to see what the object does."""
 
 
 def fixed_images(shape: tuple[int, ...]) -> Tensor:

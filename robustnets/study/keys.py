@@ -5,6 +5,7 @@ from typing import Any
 
 from robustnets.quantities import Checked
 from robustnets.storage.records import REVISIONS, Record, content_hash
+from robustnets.study.fingerprint import TRIALS, described
 
 KEY_LENGTH = 12
 ADDED_LATER: dict[str, dict[str, Any]] = {
@@ -39,13 +40,12 @@ def key_of(kind: str, settings: Mapping[str, Any], inputs: Mapping[str, str]) ->
 
 
 def keyed(group: str, settings: Checked, without: tuple[str, ...] = ()) -> dict[str, Any]:
-    """A group's part of a key: every setting in it, whatever its default."""
+    """A group's part of a key: every setting in it, whatever its default, and the fingerprint of a user's object."""
     before = ADDED_LATER.get(group, {})
-    return {
-        name: value
-        for name, value in settings.model_dump(mode="json", exclude=set(without)).items()
-        if value != before.get(name)
-    }
+    own = {name: value for name, value in settings if name in TRIALS and value is not None}
+    values = settings.model_dump(mode="json", exclude={*without, *own})
+    values |= {name: described(value, TRIALS[name]) for name, value in own.items()}
+    return {name: value for name, value in values.items() if value != before.get(name)}
 
 
 def differences(stored: Record, settings: Mapping[str, Any], inputs: Mapping[str, str | None]) -> list[str]:

@@ -1,32 +1,34 @@
 """The steps that fit laws and compare groups of replicates."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from robustnets.distribution.comparison import compare, split_variance
+from torch import nn
+
+from robustnets.distribution.comparison import Comparison, compare, split_variance
 from robustnets.distribution.fitting import fit_laws
+from robustnets.distribution.laws import Laws, load_laws
 from robustnets.errors import InputError
-from robustnets.storage.checkpoints import Weights
-from robustnets.storage.records import write_record
-from robustnets.study.replicates import is_sound
+from robustnets.storage.checkpoints import Weights, key_if_held, read_checkpoint
+from robustnets.storage.records import read_record, write_record
 from robustnets.study.steps import Finish, Given, Step
-from robustnets.study.workspace import Workspace
+from robustnets.study.workspace import Network, Workspace
 from robustnets.training.designs import Design
 
-Sources = Sequence[Step | Given]
+_SECONDS_A_NETWORK = 0.25  # for the estimate of time
 
 
 def laws_step(
     space: Workspace,
     lineage: dict[str, Any],
     source: str,
-    replicates: Sources,
+    replicates: Sequence[Network],
     scope: str,
-    reference: Step | Given | None,
-) -> Step:
+    reference: Network | None,
+) -> Step[Laws]:
     family = space.settings.law.family if scope == space.settings.law.scope else "auto"
 
     def make(path: Path, finish: Finish) -> None:
@@ -35,56 +37,78 @@ def laws_step(
         described, tensors = laws.to_stored()
         write_record(path, finish({"laws": described, "replicates": len(sound)}), tensors)
 
-    keyed = lineage | {"law": {"scope": scope, "family": family, "source": source, "count": len(replicates)}}
-    inputs = _numbered(source, replicates) | ({"reference": reference} if reference else {})
-    label = f"{lineage['model']['name']} {source} {scope} laws"
-    return Step("laws", label, space.settings.out, keyed, inputs, make, lambda: 1 + len(replicates) / 4)
+    return Step(
+        kind="laws",
+        label=f"{lineage['model']['name']} {source} {scope} laws",
+        out=space.settings.out,
+        settings=lineage | {"law": {"scope": scope, "family": family, "source": source, "count": len(replicates)}},
+        inputs=_numbered(source, replicates) | ({"reference": reference} if reference else {}),
+        make=make,
+        read=load_laws,
+        seconds=lambda: 1 + len(replicates) * _SECONDS_A_NETWORK,
+    )
 
 
-def comparison_step(space: Workspace, lineage: dict[str, Any], groups: dict[str, Sources]) -> Step:
+def comparison_step(
+    space: Workspace, lineage: dict[str, Any], groups: Mapping[str, Sequence[Network]]
+) -> Step[Comparison]:
     (name_a, group_a), (name_b, group_b) = groups.items()
 
     def make(path: Path, finish: Finish) -> None:
         write_record(path, finish(asdict(compare(_sound(space, group_a, name_a), _sound(space, group_b, name_b)))))
 
-    keyed = lineage | {"groups": [name_a, name_b]}
-    label = f"{lineage['model']['name']} {name_a} against {name_b}"
-    inputs = _numbered(name_a, group_a) | _numbered(name_b, group_b)
-    return Step("comparison", label, space.settings.out, keyed, inputs, make, lambda: len(inputs) / 4)
+    return Step(
+        kind="comparison",
+        label=f"{lineage['model']['name']} {name_a} against {name_b}",
+        out=space.settings.out,
+        settings=lineage | {"groups": [name_a, name_b]},
+        inputs=_numbered(name_a, group_a) | _numbered(name_b, group_b),
+        make=make,
+        read=lambda path: Comparison(**read_record(path)[0].result),
+        seconds=lambda: (len(group_a) + len(group_b)) * _SECONDS_A_NETWORK,
+    )
 
 
-def variance_step(space: Workspace, lineage: dict[str, Any], crossed: Sequence[Step]) -> Step:
+def variance_step(
+    space: Workspace, lineage: dict[str, Any], crossed: Sequence[Step[nn.Module]]
+) -> Step[list[dict[str, Any]]]:
     """For a crossed design: how much of the variation is the resample's, and how much the seed's."""
 
     def make(path: Path, finish: Finish) -> None:
         cells = {Design("crossed", index, 0).cell: step for index, step in enumerate(crossed)}
         side = range(math.isqrt(len(crossed)))
         grid = [[cells[resample, seed] for seed in side] for resample in side]
-        whole = [[step.path for step in row] for row in grid if all(map(is_sound, row))]
+        whole = [[step.path for step in row] for row in grid if all(step.is_sound for step in row)]
         if len(whole) < 2:
             raise InputError("too many crossed replicates failed to split the variance; try a lower recipe.lr")
         write_record(path, finish({"sizes": [len(whole), len(side)], "rows": split_variance(whole)}))
 
-    label = f"{lineage['model']['name']} resample against seed"
     return Step(
-        "variance", label, space.settings.out, lineage, _numbered("crossed", crossed), make, lambda: len(crossed) / 4
+        kind="variance",
+        label=f"{lineage['model']['name']} resample against seed",
+        out=space.settings.out,
+        settings=lineage,
+        inputs=_numbered("crossed", crossed),
+        make=make,
+        read=lambda path: read_record(path)[0].result["rows"],
+        seconds=lambda: len(crossed) * _SECONDS_A_NETWORK,
     )
 
 
-def _numbered(name: str, sources: Sources) -> dict[str, Step | Given]:
-    return {f"{name} {number}": source for number, source in enumerate(sources)}
+def _numbered(name: str, networks: Sequence[Network]) -> dict[str, Network]:
+    return {f"{name} {number}": network for number, network in enumerate(networks)}
 
 
-def _weights(space: Workspace, source: Step | Given) -> Weights:
+def _weights(space: Workspace, network: Network) -> Weights:
     """A user's file goes through their network where there is one, which gives its tensors that one's names."""
-    if isinstance(source, Given) and space.factory:
-        return space.load(source.path)
-    assert source.path
-    return source.path
+    if network.path is None or (isinstance(network, Given) and space.job.own_model is not None):
+        return network.load()
+    key = key_if_held(network.path, space.settings.checkpoint_key)
+    return network.path if key is None else read_checkpoint(network.path, key)[1]
 
 
-def _sound(space: Workspace, sources: Sources, name: str) -> list[Weights]:
-    if sound := [_weights(space, source) for source in sources if is_sound(source)]:
+def _sound(space: Workspace, networks: Sequence[Network], name: str) -> list[Weights]:
+    if sound := [_weights(space, network) for network in networks if network.is_sound]:
         return sound
     raise InputError(
         f"every {name} replicate diverged or stayed at chance; try a lower recipe.lr or more recipe.epochs"

@@ -1,24 +1,26 @@
-"""The settings that the verbs share, checked without importing torch. Their defaults are in conf/."""
+"""The settings that the verbs share, checked without importing torch. Each group is declared beside its owner."""
 
-import glob
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from robustnets.defense.variant import Variant
-from robustnets.errors import InputError, require_choice
+from robustnets.data.settings import DataSettings, Name
+from robustnets.distribution.settings import LawSettings
+from robustnets.errors import InputError
 from robustnets.evaluation.request import make_request
-from robustnets.quantities import Checked, Count, Number, Share, Whole, parse_eps
-from robustnets.study.searches import CHOSEN, SEARCHES
+from robustnets.models.settings import ModelSettings
+from robustnets.quantities import Checked, Count, Number, Share, Whole
+from robustnets.storage.locating import find_checkpoints
 from robustnets.training.logs import LoggerSettings
 from robustnets.training.recipes import Recipe
+from robustnets.tuning.candidates import CHOSEN
+from robustnets.tuning.settings import TuningSettings
 
-KINDS = ("bootstrap", "seed", "paired", "bayesian", "subsample", "crossed")
+Kind = Literal["bootstrap", "seed", "paired", "bayesian", "subsample", "crossed"]
 BUILT_IN = "self"
 """As `checkpoint`: the model's target returns a trained network."""
-
-_CHECKPOINT_ENDINGS = (".safetensors", ".ckpt", ".pt", ".pth", ".th", ".bin", ".tar")
 
 
 def _as_list(value: object) -> object:
@@ -31,51 +33,39 @@ def _as_path(value: object) -> Path:
     return Path(str(value)).expanduser()
 
 
-def find_checkpoints(patterns: object) -> list[Path]:
-    """The files that a path, a folder, a glob or a list of these names."""
-    found: list[Path] = []
-    for pattern in patterns if isinstance(patterns, list | tuple) else [patterns]:
-        path = _as_path(pattern)
-        if path.is_dir():
-            matches = [
-                file for file in path.iterdir() if file.suffix.lower() in _CHECKPOINT_ENDINGS and file.name[0] != "."
-            ]
-        else:
-            matches = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-        if not matches:
-            raise InputError(f"no checkpoint at {path}")
-        found += sorted(matches)
-    return list(dict.fromkeys(found))
+def _files(value: object) -> list[Path]:
+    return [] if value is None else find_checkpoints(value)
 
 
-Place = Annotated[Path, BeforeValidator(_as_path)]
+def _checkpoint(value: object) -> list[Path] | str:
+    return BUILT_IN if value == BUILT_IN else _files(value)
+
+
+def _law_source(value: Any) -> str | list[Path]:
+    if value in (*get_args(Kind), "base"):
+        return value
+    try:
+        return find_checkpoints(value)
+    except InputError:
+        raise ValueError(f"choose from {', '.join(get_args(Kind))}, base, or name checkpoint files") from None
+
+
+def _device(name: object) -> str:
+    kind, _, index = str(name).partition(":")
+    if str(name) not in ("auto", "cpu", "cuda") and not (kind == "cuda" and index.isdigit()):
+        raise ValueError("choose from auto, cpu, cuda, cuda:0, cuda:1, ...")
+    return str(name)
+
+
 Listed = BeforeValidator(_as_list)
-Files = Annotated[list[Path], BeforeValidator(lambda value: [] if value is None else find_checkpoints(value))]
-
-
-class DataSettings(Checked):
-    name: str
-    root: Annotated[Place | None, BeforeValidator(lambda root: root if root != "" else None)]
-    train_images: Annotated[Count, Field(ge=2)] | None
-    size: Annotated[Count, Field(le=1024)] = 32
-    mirror: bool = True
-
-
-class ModelSettings(Checked):
-    name: str
-    width: Annotated[Number, Field(gt=0, le=8)]
-
-
-class CustomModel(Checked):
-    """A Hydra target and its arguments."""
-
-    model_config = ConfigDict(extra="allow")
-    target: str = Field(alias="_target_")
+Files = Annotated[list[Path], BeforeValidator(_files)]
 
 
 class NormalizeSettings(Checked):
-    mean: Annotated[list[Number], Listed] | None
-    std: Annotated[list[Annotated[Number, Field(gt=0)]], Listed] | None
+    mean: Annotated[list[Number], Listed] | None = None
+    """What your own network expects to have been taken from its input: one value, or one for each channel."""
+    std: Annotated[list[Annotated[Number, Field(gt=0)]], Listed] | None = None
+    """What it expects its input to have been divided by after that."""
 
     @model_validator(mode="after")
     def _whole(self) -> Self:
@@ -89,86 +79,37 @@ class NormalizeSettings(Checked):
 
 
 class ReplicateSettings(Checked):
-    kinds: Annotated[list[str], Listed, Field(min_length=1)]
-    count: Annotated[Count, Field(le=10_000)]
-    index: Whole | None
-    share: Annotated[Share, Field(gt=0)]
-    workers: Annotated[Whole, BeforeValidator(lambda workers: 0 if workers == "auto" else workers), Field(le=256)]
+    kinds: Annotated[list[Kind], Listed, Field(min_length=1)] = ["bootstrap", "seed"]
+    """Which kinds are trained."""
+    count: Annotated[Count, Field(le=10_000)] = 3
+    """How many of each kind."""
+    index: Whole | None = None
+    """Train just this one of each kind, for launchers."""
+    share: Annotated[Share, Field(gt=0)] = 0.632
+    """The share of the examples that a subsample keeps. A bootstrap resample holds 1 - 1/e of them."""
+    workers: Annotated[Whole, BeforeValidator(lambda workers: 0 if workers == "auto" else workers), Field(le=256)] = 0
+    """Processes that train at once. 0, or `auto`, is one for each GPU on the command line, and otherwise one."""
 
     @model_validator(mode="after")
-    def _known(self) -> Self:
-        for kind in self.kinds:
-            require_choice("replicates.kinds", kind, KINDS)
+    def _bounded(self) -> Self:
         if "crossed" in self.kinds and self.count > 100:
             raise ValueError("replicates.count is at most 100 for a crossed design, which trains its square")
         return self
 
 
-class LawSettings(Checked):
-    scope: Literal["layer", "weight", "filter"]
-    source: Annotated[str | list[Path], BeforeValidator(lambda value: _law_source(value))]
-    """A kind of replicate, `base` for the base's own weights, or checkpoint files."""
-    family: str
+class SourcedLawSettings(LawSettings):
+    source: Annotated[str | list[Path], BeforeValidator(_law_source)] = "bootstrap"
+    """What the defense's laws are fitted to: a kind of replicate, `base` for its own weights, or checkpoint files."""
 
 
-def _law_source(value: Any) -> str | list[Path]:
-    if value in (*KINDS, "base"):
-        return value
-    try:
-        return find_checkpoints(value)
-    except InputError:
-        raise ValueError(f"choose from {', '.join(KINDS)}, base, or name checkpoint files") from None
-
-
-class DefenseSettings(Variant):
-    name: Literal["plain", "tuned", "hardened", "replicates", "none"]
-    base: Whole
-    members: Annotated[Count, Field(le=10_000)]
-    combine: Literal["mean", "vote"]
-    # A setting with a default enters a defense's key only when it differs from it.
-    epochs: Annotated[Whole, Field(le=100_000)] = 0
-    """Of further training, with the draws on."""
-    rate: Annotated[Number, Field(gt=0)] = 0.5
-    """Multiplies the recipe's rates in that training."""
-    adversary: Literal["none", "fgsm", "pgd"] | None = None
-    """In that training; by default the recipe's."""
-    eps: Annotated[Number, BeforeValidator(lambda eps: parse_eps(eps, "linf"))] = 2 / 255
-    """The radius of that adversary, and of the attack that tuning resists."""
-    search: str = "all"
-    budget: Number = 0.01
-    images: Count = 500
-    clean_images: Count = 5000
-
-    @property
-    def variant(self) -> Variant:
-        return Variant(**self.model_dump(include=set(Variant.model_fields)))
-
-    @property
-    def training(self) -> dict[str, Any]:
-        """The settings of further training that are in effect."""
-        against = {"adversary": self.adversary, "eps": self.eps} if self.adversary else {}
-        return {"epochs": self.epochs, "rate": self.rate} | against if self.epochs else {}
-
-    @property
-    def described(self) -> dict[str, Any]:
-        """What is served, and how its network was trained further."""
-        served = self.variant.model_dump(mode="json", exclude_defaults=True)
-        return served | {"members": self.members, "combine": self.combine} | self.training
-
-    def but(self, **changes: Any) -> Self:
-        return self.model_validate(dict(self) | changes)
-
-    def recipe_from(self, recipe: Recipe) -> Recipe:
-        changes = {"epochs": self.epochs, "lr": self.rate * recipe.lr, "muon_lr": self.rate * recipe.muon_lr}
-        if self.adversary:
-            changes |= {"adversary": self.adversary, "eps": self.eps, "guard": True}  # type: ignore[dict-item]
-        return recipe.model_copy(update=changes)
+class DefenseSettings(TuningSettings):
+    name: Literal["plain", "tuned", "hardened", "replicates", "none"] = "plain"
+    """The kind of defense, which its preset sets."""
+    base: Whole = 0
+    """Which seed replicate is defended."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        require_choice("defense.search", self.search, SEARCHES)
-        if not 0 <= self.budget < 1:
-            raise ValueError(f"defense.budget={self.budget:g} is a share of the images; for one point, write 0.01")
         if self.name != "tuned":
             for name in ("search", "budget", "images", "clean_images"):
                 if getattr(self, name) != type(self).model_fields[name].default:
@@ -177,28 +118,55 @@ class DefenseSettings(Variant):
             raise ValueError("defense=hardened needs defense.epochs above 0")
         if self.name == "plain" and self.adversary and not self.epochs:
             raise ValueError("defense.adversary needs defense.epochs above 0")
-        if self.name == "replicates" and (self.variant.changes or self.combine != "mean"):
+        if self.name == "replicates" and (self.changes or self.combine != "mean"):
             raise ValueError("defense=replicates averages trained networks, and draws nothing")
         return self
 
 
 class AttackSettings(Checked):
-    names: Annotated[list[str], Listed]
-    threats: Annotated[list[str], Listed]
-    eps: Number
-    norm: Annotated[Literal["linf", "l2"], BeforeValidator(lambda norm: str(norm).lower())]
-    images: Count
-    clean_images: Count
-    seed: Whole
-    steps: Annotated[Count, Field(le=100_000)]
-    queries: Annotated[Count, Field(ge=2, le=1_000_000)]
-    draws: Count | None
-    curve: Annotated[list[Number], Listed]
-    resubmit: Annotated[list[Count], Listed]
-    surrogate: Files
-    keep_mode: bool
-    batch_size: Count | None
-    save: bool
+    names: Annotated[list[str], Listed] = [
+        "adaptive",
+        "fgsm",
+        "pgd",
+        "eotpgd",
+        "apgd",
+        "cw",
+        "adaptive_query",
+        "square",
+    ]
+    """The attacks to run."""
+    method: Callable[..., Any] | None = None
+    """Your own attack, which runs beside those."""
+    threats: Annotated[list[str], Listed] = ["query", "transfer", "graybox", "whitebox"]
+    """What the attacker may know."""
+    eps: Number = 8 / 255
+    """The ball's radius."""
+    norm: Annotated[Literal["linf", "l2"], BeforeValidator(lambda norm: str(norm).lower())] = "linf"
+    """The ball's norm."""
+    images: Count = 200
+    """How many test images are attacked."""
+    clean_images: Count = 5000
+    """The most test images on which a defense's clean cost is measured."""
+    seed: Whole = 0
+    """Of attacks and scoring; it never retrains."""
+    steps: Annotated[Count, Field(le=100_000)] = 10
+    """Of the attacks of torchattacks."""
+    queries: Annotated[Count, Field(ge=2, le=1_000_000)] = 300
+    """Each query attack's budget for an image."""
+    draws: Count | None = None
+    """Fresh answers that score an image."""
+    curve: Annotated[list[Number], Listed] = []
+    """Further values of eps."""
+    resubmit: Annotated[list[Count], Listed] = []
+    """Numbers of times that the attacker may send an image."""
+    surrogate: Files = Field(None, validate_default=True)
+    """A checkpoint for the transfer threat; by default another seed replicate."""
+    keep_mode: bool = False
+    """Evaluate in train mode, apart from BatchNorm, for dropout defenses."""
+    batch_size: Count | None = None
+    """Images in a call; lower it if memory runs out."""
+    save: bool = False
+    """Also save the adversarial images."""
 
     @property
     def request(self) -> dict[str, Any]:
@@ -206,7 +174,7 @@ class AttackSettings(Checked):
         shared = self.model_dump(
             include={"eps", "norm", "seed", "threats", "steps", "queries", "draws", "curve", "resubmit"}
         )
-        return shared | {"attacks": self.names}
+        return shared | {"attacks": [*self.names, *filter(None, [self.method])]}
 
     @model_validator(mode="after")
     def _runnable(self) -> Self:
@@ -220,36 +188,34 @@ class AttackSettings(Checked):
 
 
 class Settings(Checked):
-    out: Place
-    seed: Whole
-    device: Annotated[str, BeforeValidator(lambda device: _device(device))]
-    precision: Literal["auto", "fp32", "bf16", "fp16"]
-    checkpoint: Annotated[list[Path] | Literal["self"], BeforeValidator(lambda value: _checkpoint(value))]
-    against: Files
-    dry_run: bool
-    data: DataSettings
-    model: ModelSettings | None
-    custom: CustomModel | None
-    normalize: NormalizeSettings
-    recipe: Recipe
-    replicates: ReplicateSettings
-    law: LawSettings
-    defense: DefenseSettings
-    attack: AttackSettings
-    logger: LoggerSettings
-
-    @model_validator(mode="before")
-    @classmethod
-    def _ours_or_custom(cls, values: dict[str, Any]) -> dict[str, Any]:
-        model = values.get("model")
-        is_custom = isinstance(model, dict) and "_target_" in model
-        return values | {"model": None if is_custom else model, "custom": model if is_custom else None}
+    out: Annotated[Path, BeforeValidator(_as_path)] = Field("runs", validate_default=True)
+    """The folder in which results live."""
+    seed: Whole = 0
+    """Of all training."""
+    device: Annotated[str, BeforeValidator(_device)] = "auto"
+    """`auto`, `cpu`, `cuda` or `cuda:N`."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of training. `bf16` and `fp16` are mixed, and `auto` is what is fast on this hardware."""
+    checkpoint: Annotated[list[Path] | str, BeforeValidator(_checkpoint)] = Field(None, validate_default=True)
+    """Your own files, in place of replicates; or `self`, if `model._target_` returns a trained network."""
+    checkpoint_key: Name | None = None
+    """Which network to take from a checkpoint that holds several, such as `model_ema`."""
+    against: Files = Field(None, validate_default=True)
+    """For `fit`: the files that those of `checkpoint` are compared with."""
+    dry_run: bool = False
+    """Stop after the plan, with an estimate of the time."""
+    data: DataSettings = DataSettings()
+    model: ModelSettings = ModelSettings()
+    normalize: NormalizeSettings = NormalizeSettings()
+    recipe: Recipe = Recipe()
+    replicates: ReplicateSettings = ReplicateSettings()
+    law: SourcedLawSettings = SourcedLawSettings()
+    defense: DefenseSettings = DefenseSettings()
+    attack: AttackSettings = AttackSettings()
+    logger: LoggerSettings = LoggerSettings()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.model and (self.normalize.mean or self.checkpoint == BUILT_IN):
-            what = "normalize" if self.normalize.mean else "checkpoint=self"
-            raise ValueError(f"{what} is for a network given by model._target_; ours normalise and load by themselves")
         if self.defense.name == "tuned" and (own := [name for name in CHOSEN if getattr(self.defense, name)]):
             raise ValueError(f"defense=tuned chooses defense.{own[0]} itself; to set it, use defense=plain")
         if self.defense.name == "replicates" and self.checkpoint:
@@ -257,14 +223,3 @@ class Settings(Checked):
         if self.law.source == "base" and self.law.scope != "layer":
             raise ValueError(f"law={self.law.scope} needs replicates: set law.source to paired, or to checkpoint files")
         return self
-
-
-def _checkpoint(value: object) -> list[Path] | str:
-    return BUILT_IN if value == BUILT_IN else [] if value is None else find_checkpoints(value)
-
-
-def _device(name: object) -> str:
-    kind, _, index = str(name).partition(":")
-    if name not in ("auto", "cpu", "cuda") and not (kind == "cuda" and index.isdigit()):
-        raise ValueError("choose from auto, cpu, cuda, cuda:0, cuda:1, ...")
-    return str(name)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from filelock import Timeout
 
@@ -15,34 +15,49 @@ from robustnets.errors import InputError
 from robustnets.storage.atomic import locked
 from robustnets.storage.records import FOLDERS, Record, content_hash, read_header, read_record
 from robustnets.study.keys import KEY_LENGTH, differences, key_of
+from robustnets.training.outcome import stored_status
 
 Finish = Callable[[dict[str, Any]], Record]
 """Makes a step's record from its result."""
+Value = TypeVar("Value", covariant=True)
 
 
 @dataclass(frozen=True)
-class Given:
-    """An input that no step makes: data, or a user's file."""
+class Given(Generic[Value]):
+    """An input that no step makes: images, or a user's file."""
 
     digest: str
+    load: Callable[[], Value]
     path: Path | None = None
     stored = True
+    is_sound = True
 
 
-@dataclass(eq=False)
-class Step:
+@dataclass(eq=False, kw_only=True)
+class Step(Generic[Value]):
     kind: str
     label: str
     out: Path
     settings: dict[str, Any]
-    inputs: Mapping[str, "Step | Given"]
+    """Those that determine the result, as its record holds them."""
+    inputs: Mapping[str, "Step[Any] | Given[Any]"]
     make: Callable[[Path, Finish], None]
-    """Writes the file, atomically."""
+    """Calls the library, and writes the file atomically."""
+    read: Callable[[Path], Value]
     seconds: Callable[[], float]
-    """A rough estimate of how long that takes."""
+    """A rough estimate of how long `make` takes."""
     with_images: bool = False
     """Whether a verdict's adversarial images must be beside it."""
     _record: Record | None = field(default=None, init=False)
+
+    def load(self) -> Value:
+        """The stored result, as a new object."""
+        return self.read(self.path)
+
+    @property
+    def is_sound(self) -> bool:
+        """False for a network that diverged, collapsed or stayed at chance."""
+        return stored_status(self.record.result) == "ok"
 
     @property
     def ready(self) -> bool:
@@ -124,11 +139,11 @@ def _readable(path: Path) -> Record | None:
         return None
 
 
-def with_inputs(goals: Iterable[Step]) -> list[Step]:
+def with_inputs(goals: Iterable[Step[Any]]) -> list[Step[Any]]:
     """`goals` and all that they need, each once, inputs first."""
-    ordered: dict[Step, None] = {}
+    ordered: dict[Step[Any], None] = {}
 
-    def visit(step: Step | Given) -> None:
+    def visit(step: Step[Any] | Given[Any]) -> None:
         if isinstance(step, Step) and step not in ordered:
             for source in step.inputs.values():
                 visit(source)
@@ -139,7 +154,9 @@ def with_inputs(goals: Iterable[Step]) -> list[Step]:
     return sorted(ordered, key=lambda step: step.kind != "replicate")
 
 
-def run_steps(steps: list[Step], context: dict[str, Any], on_made: Callable[[Step], None], wait: bool = True) -> None:
+def run_steps(
+    steps: list[Step[Any]], context: dict[str, Any], on_made: Callable[[Step[Any]], None], wait: bool = True
+) -> None:
     """Do the missing steps. One that another job holds is passed over, and waited for only at the end."""
     for patient in (False, True) if wait else (False,):
         for step in steps:

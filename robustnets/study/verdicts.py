@@ -1,6 +1,6 @@
 """The step that attacks a model."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,39 +8,47 @@ import safetensors.torch
 import torch
 
 from robustnets.attacks.table import ATTACKS
-from robustnets.errors import InputError
+from robustnets.data import seen
+from robustnets.evaluation.estimates import Estimate
 from robustnets.evaluation.evaluate import evaluate, score
 from robustnets.evaluation.request import make_request
+from robustnets.evaluation.verdict import Verdict
+from robustnets.reports.results import Result
 from robustnets.storage.atomic import write_atomic
-from robustnets.storage.records import write_record
+from robustnets.storage.records import read_header, read_record, write_record
 from robustnets.study.keys import keyed
-from robustnets.study.replicates import is_sound, require_sound
+from robustnets.study.replicates import sound_base
 from robustnets.study.steps import Finish, Given, Step
-from robustnets.study.workspace import Workspace
+from robustnets.study.workspace import Network, Workspace, given_images
+
+
+@dataclass(frozen=True)
+class Judged:
+    verdict: Verdict
+    clean: Estimate
+    """Accuracy on more images than were attacked."""
 
 
 def verdict_step(
     space: Workspace,
     lineage: dict[str, Any],
-    subject: Step | Given,
-    surrogate: Step | Given | None,
-    base: Step | None = None,
-) -> Step:
+    subject: Network,
+    surrogate: Network | None,
+    base: Step[Judged] | None = None,
+) -> Step[Judged]:
     """`base` is the undefended network's verdict, which the report pairs with this one."""
-    attack, available = space.settings.attack, space.data.for_verdicts
-    if attack.images > len(available):
-        raise InputError(
-            f"attack.images={attack.images}: verdicts use half of {space.data.name}'s test set, {len(available)} images"
-        )
+    attack = space.settings.attack
+    available = space.data.to_judge(attack.images, tuned=_was_tuned(space))
     attacked, unattacked = available[: attack.images], available[: max(attack.clean_images, attack.images)]
+    if space.settings.checkpoint:
+        seen.refuse_seen(space.checkpoints[0].load(), unattacked.images, unattacked.labels)
 
     def make(path: Path, finish: Finish) -> None:
-        require_sound(subject)
-        model = space.load(subject.path).train(attack.keep_mode)
+        model = sound_base(subject).train(attack.keep_mode)
         for module in model.modules():  # dropout is what keep_mode is for; batch statistics would spoil the model
             if getattr(module, "track_running_stats", False):
                 module.eval()
-        other = space.load(surrogate.path) if surrogate and is_sound(surrogate) else None
+        other = surrogate.load() if surrogate and surrogate.is_sound else None
         options: dict[str, Any] = {"keep_mode": attack.keep_mode, "batch_size": attack.batch_size}
         # A saved defense is the only file that brings its base along.
         alone = isinstance(subject, Given) and base is None
@@ -50,7 +58,7 @@ def verdict_step(
             attacked.labels,
             surrogate=other,
             judge_base=alone,
-            progress=space.show_progress,
+            progress=space.job.progress,
             **attack.request,
             **options,
         )
@@ -90,23 +98,41 @@ def verdict_step(
         members = lineage["defense"].get("members", 1)
         passes = 0.0  # forward and backward, for an image; a query is about a third of one
         for name in request.attacks:
-            if ATTACKS[name].kind == "query":
+            if name in ATTACKS and ATTACKS[name].kind == "query":
                 passes += ("query" in request.threats) * request.queries * members / 6
             else:
                 sources = len(set(request.threats) - {"query"})
                 passes += sources * members * (1.5 * request.steps + 10 * defended)
-        each = (
-            space.pass_seconds(space.load(subject.path)) / members
-            if isinstance(subject, Given)
-            else space.seconds_per_image
-        )
+        each = space.pass_seconds(subject.load()) / members if isinstance(subject, Given) else space.seconds_per_image
         return each * (passes * len(attacked) * (1 + len(request.curve)) + members * len(unattacked) / 2)
 
     recorded = (
         {"data": {"name": space.data.name}} | lineage | {"attack": keyed("attack", attack, ("surrogate", "save"))}
     )
-    inputs = {"model": subject, "images": Given(unattacked.digest), "surrogate": surrogate, "undefended": base}
+    inputs = {"model": subject, "images": given_images(unattacked), "surrogate": surrogate, "undefended": base}
     name = lineage["defense"]["name"].replace("none", "checkpoint" if "checkpoint" in lineage else "undefended")
     label = f"{lineage['model']['name']} {name} verdict"
     present = {name: source for name, source in inputs.items() if source}
-    return Step("verdict", label, space.settings.out, recorded, present, make, seconds, with_images=attack.save)
+    return Step(
+        kind="verdict",
+        label=label,
+        out=space.settings.out,
+        settings=recorded,
+        inputs=present,
+        make=make,
+        read=_read,
+        seconds=seconds,
+        with_images=attack.save,
+    )
+
+
+def _read(path: Path) -> Judged:
+    result = Result(path, read_record(path)[0])
+    return Judged(result.verdict, Estimate(**result.held["clean"]))
+
+
+def _was_tuned(space: Workspace) -> bool:
+    """Whether a search on the tuning images chose what is judged."""
+    path = space.checkpoints[0].path if space.settings.checkpoint else None
+    record = read_header(path) if path and path.suffix == ".safetensors" else None
+    return space.settings.defense.name == "tuned" or bool(record and "tuning" in record.result)

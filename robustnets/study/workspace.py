@@ -1,9 +1,9 @@
-"""What the steps of one run share: the settings, the data, the device and the way to build a network."""
+"""What the steps of one job share: the data, the device, and the way to build and load a network."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,115 +11,138 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from robustnets.data.dataset import Dataset
-from robustnets.data.settings import SIDE
+from robustnets.data.dataset import Dataset, Split
+from robustnets.data.loading import load_dataset
+from robustnets.data.matching import matched
+from robustnets.data.settings import SIDE, DataSettings
 from robustnets.defense.ensemble import RandomEnsemble
 from robustnets.defense.files import load_model
-from robustnets.errors import InputError, first_line
+from robustnets.errors import InputError
 from robustnets.hardware import eval_mode, layout_for, mixed, pick_device, pick_precision
 from robustnets.models.architecture import Architecture
 from robustnets.models.layers import Normalized
 from robustnets.seeds import all_seeded
-from robustnets.storage.checkpoints import read_checkpoint
+from robustnets.storage.checkpoints import key_if_held, read_checkpoint
 from robustnets.storage.records import content_hash
-from robustnets.study.factory import Factory
-from robustnets.study.fingerprint import answers, fingerprint
+from robustnets.study.fingerprint import answers, described, name_of
+from robustnets.study.job import Job
 from robustnets.study.keys import keyed
-from robustnets.study.settings import DefenseSettings, Settings
-from robustnets.study.steps import Given
+from robustnets.study.settings import BUILT_IN, Settings
+from robustnets.study.steps import Given, Step
+
+Network = Step[nn.Module] | Given[nn.Module]
+_CPU = torch.device("cpu")
+
+
+@lru_cache(maxsize=1)
+def shared_dataset(settings: DataSettings) -> Dataset:
+    """The jobs of a sweep share it. Each command clears it, as files may have changed."""
+    return load_dataset(**dict(settings))
+
+
+def given_images(split: Split) -> Given[Split]:
+    return Given(split.digest, lambda: split)
 
 
 @dataclass(eq=False)
 class Workspace:
-    settings: Settings
-    load_data: Callable[[], Dataset]
-    factory: Factory | None = None
-    show_progress: bool = True
+    job: Job
 
-    @cached_property
-    def data(self) -> Dataset:
-        return self.load_data().with_train_images(self.settings.data.train_images)
+    @property
+    def settings(self) -> Settings:
+        return self.job.settings
 
     @cached_property
     def device(self) -> torch.device:
         return pick_device(self.settings.device)
 
     @cached_property
-    def defense(self) -> DefenseSettings:
-        return self.allowed(self.settings.defense)
+    def data(self) -> Dataset:
+        """At the shape, and with the labels, that the network expects. One that cannot classify it is refused."""
+        if self.job.own_model is None and not self.settings.checkpoint:
+            return self._loaded
+        network = self.checkpoints[0].load() if self.settings.checkpoint else self.build(0)
+        with all_seeded(0, self.device):
+            return matched(self._loaded, network, trained=bool(self.settings.checkpoint))
 
-    def allowed(self, defense: DefenseSettings) -> DefenseSettings:
-        """Without mirroring, for data whose class it would change."""
-        return defense if self.data.mirror else defense.but(mirror=False)
+    @cached_property
+    def _loaded(self) -> Dataset:
+        if (own := self.job.own_data) is None:
+            return shared_dataset(self.settings.data).with_train_images(None)
+        with all_seeded(0, _CPU):
+            data = own() if callable(own) else own
+        if not isinstance(data, Dataset):
+            raise InputError(f"the data must be a robustnets.Dataset, not a {type(data).__name__}")
+        return data.with_train_images(self.settings.data.train_images)
+
+    @cached_property
+    def checkpoints(self) -> list[Given[nn.Module]]:
+        """The networks that `checkpoint` names."""
+        if self.settings.checkpoint == BUILT_IN:
+            return [Given(content_hash(None, self.build(0).state_dict()), lambda: self.build(0).to(self.device))]
+        return [self.given(Path(path), strict=True) for path in self.settings.checkpoint]
+
+    def given(self, path: Path, strict: bool = False) -> Given[nn.Module]:
+        """A user's file. Unless `strict`, it need not hold `checkpoint_key`."""
+        key = self.settings.checkpoint_key if strict else key_if_held(path, self.settings.checkpoint_key)
+        record, tensors = read_checkpoint(path, key)
+        return Given(record.digest if record else content_hash(None, tensors), lambda: self.load(path, key), path)
 
     @property
     def model_name(self) -> str:
-        if self.factory:
-            return self.factory.name
-        assert self.settings.model
-        return self.settings.model.name
+        return self.settings.model.name if self.job.own_model is None else name_of(self.job.own_model)
+
+    def model_settings(self, build: Callable[[], nn.Module], run: bool = True) -> dict[str, Any]:
+        """The model's part of a key. A user's is fingerprinted as `build` gives it, with its outputs if `run`."""
+        if self.job.own_model is None:
+            return keyed("model", self.settings.model)
+        shape = self.data.test.images.shape[1:] if run else None
+
+        def trial(_: object) -> object:
+            network = build().cpu()
+            network = network.base if isinstance(network, RandomEnsemble) else network
+            return network, shape and answers(network, shape)
+
+        return described(self.job.own_model, trial) | {"normalize": keyed("normalize", self.settings.normalize)}
 
     @cached_property
-    def model_settings(self) -> dict[str, Any]:
-        return self.described(lambda: self.build(0))
-
-    def described(self, build: Callable[[], nn.Module]) -> dict[str, Any]:
-        """The model's part of a key. For a user's, `build` gives the network whose behaviour is fingerprinted."""
-        if not (factory := self.factory):
-            assert self.settings.model
-            return keyed("model", self.settings.model)
-
-        def observe() -> object:
-            network = build()
-            network = network.base if isinstance(network, RandomEnsemble) else network
-            return factory.maker, factory.arguments, network, answers(network, self.data.test.images.shape[1:])
-
-        plain = {name: value for name, value in factory.arguments.items() if isinstance(value, int | float | str)}
-        described = {"name": factory.name, "code": fingerprint(observe), "arguments": plain}
-        return described | {"normalize": keyed("normalize", self.settings.normalize)}
+    def training_settings(self) -> dict[str, Any]:
+        """What all replicates of a study have in common."""
+        self.data.require_training()
+        if self.job.own_model is None:
+            self.build(0)  # refuses images of another shape
+        return {
+            "data": {"name": self.data.name, "train_images": len(self.data.train), "mirror": self.data.mirror},
+            "model": self.model_settings(lambda: self.build(0)),
+            "recipe": keyed("recipe", self.settings.recipe),
+            "precision": self.settings.precision,
+            "seed": self.settings.seed,
+        }
 
     def build(self, seed: int) -> nn.Module:
         """A new network, initialised from `seed`."""
-        if self.settings.model:
-            if self.data.train.images.shape[2:] != (SIDE, SIDE):
-                raise InputError(
-                    f"{self.model_name} takes {SIDE}x{SIDE} images; other sizes need your own model._target_"
-                )
+        if self.job.own_model is None:
+            if self.data.train.images.shape[1:] != (3, SIDE, SIDE):
+                raise InputError(f"{self.model_name} takes 3x{SIDE}x{SIDE} images; others need your own model._target_")
             mean, std = map(tuple, self.data.train.channel_moments)
-            return Architecture(self.model_name, self.settings.model.width, len(self.data.classes), mean, std).build(
-                seed
-            )
-        assert self.factory
-        with all_seeded(seed, torch.device("cpu")):
-            network = self.factory.build()
+            ours = Architecture(self.model_name, self.settings.model.width, len(self.data.classes), mean, std)
+            return ours.build(seed)
+        if isinstance(self.job.own_model, nn.Module) or not callable(self.job.own_model):
+            raise InputError("each replicate needs its own initialisation: pass a function that builds the network")
+        with all_seeded(seed, _CPU):
+            network = self.job.own_model()
             if not isinstance(network, nn.Module):
                 raise InputError(f"the model's target must give a torch.nn.Module, not a {type(network).__name__}")
             if any(map(is_lazy, network.parameters())):  # lazy layers take their shapes from a first call
                 with torch.no_grad(), eval_mode(network):
-                    network(self.data.test.images[:2] / 255)
+                    network(self._loaded.test.images[:2] / 255)
         normalize = self.settings.normalize
         return Normalized(network, normalize.mean, normalize.std) if normalize.mean and normalize.std else network
 
-    def load(self, path: Path | None, device: str | None = None) -> nn.Module:
-        """A stored network or defense, by default on the run's device; with no path, the factory's own."""
-        model = self.build(0) if self.factory else None
-        model = load_model(path, model) if path else model
-        assert model is not None
-        return model.to(device or self.device)
-
-    def check(self, network: nn.Module) -> None:
-        """Refuse a network that cannot classify this data, before any time is spent on it."""
-        try:
-            with torch.no_grad(), eval_mode(network):
-                answer = network.to(self.device)(self.data.test.images[:2].to(self.device) / 255)
-        except RuntimeError as error:
-            raise InputError(f"the model cannot take {self.data.name}'s images: {first_line(error)}") from None
-        shape = tuple(getattr(getattr(answer, "logits", answer), "shape", ()))
-        if len(shape) != 2 or shape[1] < len(self.data.classes):
-            found = f"shape {shape}" if shape else f"a {type(answer).__name__}"
-            raise InputError(
-                f"the model must score {self.data.name}'s {len(self.data.classes)} classes, and returns {found}"
-            )
+    def load(self, path: Path, key: str | None = None) -> nn.Module:
+        """A stored network or defense, on the device."""
+        network = None if self.job.own_model is None else self.build(0)
+        return load_model(path, network, key=key, sources=self.settings.defense.given_sources).to(self.device)
 
     def pass_seconds(self, network: nn.Module) -> float:
         """The time that an image takes forward and backward, measured."""
@@ -138,10 +161,4 @@ class Workspace:
 
     @cached_property
     def seconds_per_image(self) -> float:
-        given = self.settings.checkpoint
-        return self.pass_seconds(self.load(given[0]) if given and isinstance(given, list) else self.build(0))
-
-
-def given_checkpoint(path: Path) -> Given:
-    record, tensors = read_checkpoint(path)
-    return Given(record.digest if record else content_hash(None, tensors), path)
+        return self.pass_seconds(self.checkpoints[0].load() if self.settings.checkpoint else self.build(0))

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from robustnets.composition import read_preset
 from robustnets.errors import InputError
 from robustnets.hardware import eval_mode
-from robustnets.presets import read_preset
 from robustnets.training.batches import Batch, checked_batch
 from robustnets.training.objectives.adversarial import Adversarial
 from robustnets.training.objectives.cross_entropy import CrossEntropy

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from robustnets.composition import read_preset
 from robustnets.data.dataset import Dataset
 from robustnets.data.matching import matched
 from robustnets.defense.committee import Committee
@@ -16,7 +17,6 @@ from robustnets.distribution.fitting import fit_laws
 from robustnets.distribution.laws import Law
 from robustnets.errors import InputError
 from robustnets.hardware import device_of, pick_device
-from robustnets.presets import read_preset
 from robustnets.progress import progress_bar
 from robustnets.quantities import takes
 from robustnets.training.recipes import Recipe

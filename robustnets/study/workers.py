@@ -5,10 +5,12 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 
-from robustnets.cli.main import plain_failures
+from robustnets.errors import InputError
+from robustnets.study.job import Job
 from robustnets.study.settings import Settings
 
 
@@ -19,19 +21,19 @@ def worker_devices(settings: Settings) -> list[str]:
     return [f"cuda:{worker % gpus}" if gpus else settings.device for worker in range(count)]
 
 
-def train_in_parallel(settings: Settings, train: Callable[[Settings, bool], None]) -> None:
-    """Call `train(settings, is_first)` in this process and in others. Locks keep them off each other's replicates."""
-    own, *others = (settings.model_copy(update={"device": device}) for device in worker_devices(settings))
+def train_in_parallel(job: Job, train: Callable[[Job], None], help_train: Callable[[Job], None]) -> None:
+    """Call `train` in this process and `help_train` in others. Locks keep them off each other's replicates."""
+    own, *others = (job.on_device(device) for device in worker_devices(job.settings))
     # The share does not depend on how much is left to do, as the number of threads changes a result's last bits.
     threads = torch.get_num_threads()
     share = max(1, threads // (1 + len(others)))
     spawn = multiprocessing.get_context("spawn")
-    workers = [spawn.Process(target=_work, args=(train, theirs, share), daemon=True) for theirs in others]
+    workers = [spawn.Process(target=_work, args=(help_train, theirs, share), daemon=True) for theirs in others]
     torch.set_num_threads(share)
     try:
         for worker in workers:
             worker.start()
-        train(own, True)
+        train(own)
         for worker in workers:
             worker.join()
     finally:
@@ -41,7 +43,7 @@ def train_in_parallel(settings: Settings, train: Callable[[Settings, bool], None
                 worker.kill()
 
 
-def _work(train: Callable[[Settings, bool], None], settings: Settings, threads: int) -> None:
+def _work(train: Callable[[Job], None], job: Job, threads: int) -> None:
     def end_with_parent() -> None:
         parent = multiprocessing.parent_process()
         assert parent
@@ -51,5 +53,5 @@ def _work(train: Callable[[Settings, bool], None], settings: Settings, threads: 
     threading.Thread(target=end_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the parent says that it was interrupted
     torch.set_num_threads(threads)
-    with plain_failures():
-        train(settings, False)
+    with suppress(InputError, OSError):  # the parent takes over the replicate, and reports what stops it
+        train(job)

@@ -1,0 +1,169 @@
+"""From a user's words to a checked job. The command line and Python both end here, so the same words mean the same."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from robustnets.attacks.table import ATTACKS, GROUPS, resolve
+from robustnets.composition import TARGET, Target, compose, preset_names, register, values_of
+from robustnets.errors import InputError, require_choice
+from robustnets.quantities import Checked
+from robustnets.study.settings import BUILT_IN, Settings
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+    from torch import nn
+
+    from robustnets.data.dataset import Dataset
+
+VERBS = {
+    "train": "train replicates",
+    "fit": "fit laws, and compare bootstrap with seed replicates",
+    "defend": "build or tune a random ensemble, and save it for use",
+    "evaluate": "attack it, or any checkpoint=FILE, and give the verdict",
+    "study": "all of these, ending in one HTML report",
+    "report": "gather whatever is finished under out into tables and that report",
+}
+OBJECTS = {"recipe": "objective", "defense": "source", "attack": "method"}
+"""In each group, the setting that takes a user's object."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run of a verb."""
+
+    verb: str
+    settings: Settings
+    own_model: "Callable[[], nn.Module] | None" = None
+    """A user's, in place of `settings.model`."""
+    own_data: "Dataset | Callable[[], Dataset] | None" = None
+    """A user's, in place of `settings.data`."""
+    progress: bool = True
+    targets: Mapping[str, Any] = field(default_factory=dict)
+    """By setting, each target with its arguments as it was written."""
+
+    def __post_init__(self) -> None:
+        settings, verb = self.settings, self.verb
+        if self.own_model is None and (settings.normalize.mean or settings.checkpoint == BUILT_IN):
+            what = "normalize" if settings.normalize.mean else "checkpoint=self"
+            raise InputError(f"{what} is for a network given by model._target_; ours normalise and load by themselves")
+        if settings.data.name == "folder" and settings.data.root is None:
+            raise InputError("data.root must be set: it is the folder of your images")
+        if settings.replicates.index is not None and verb not in ("train", "report"):
+            raise InputError(f"replicates.index is for train; {verb} needs all the replicates")
+        if settings.checkpoint and verb in ("train", "study"):
+            raise InputError(f"{verb} trains its own replicates; checkpoint is for fit, defend and evaluate")
+        if settings.against and not (verb == "fit" and settings.checkpoint):
+            raise InputError("against is for fit: it names the files that those of checkpoint are compared with")
+
+    def on_device(self, device: str) -> "Job":
+        return replace(self, settings=self.settings.model_copy(update={"device": device}))
+
+
+def composed(overrides: list[str]) -> "DictConfig":
+    """conf/config.yaml over the declared defaults, with these overrides."""
+    register("robustnets_defaults", Settings.defaults())
+    for override in overrides:
+        group, _, name = (part.strip("'\"") for part in override.partition("="))
+        if group == "attack" and name not in preset_names(group):  # every attack's name is a preset
+            resolve(name, "linf")
+            require_choice(group, name, [*preset_names(group), *ATTACKS, *GROUPS])
+            register(name, {"defaults": ["strong", "_self_"], "names": [name]}, group)
+        elif preset_names(group) and (name != "null" or group not in ("experiment", "launcher")):
+            require_choice(group, name, preset_names(group))
+    return compose("config", overrides)
+
+
+def dotted(words: Mapping[Any, Any], group: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested settings by their dotted names. A preset is chosen by `model: vgg16`, or by `name` inside it."""
+    for key, value in words.items():
+        name = f"{group}{str(key).strip()}"
+        owner = name.removesuffix(".name")
+        if isinstance(value, Mapping | Checked) and not group and "." not in name:
+            yield from dotted(dict(value), f"{name}.")
+        elif isinstance(value, str) and preset_names(name):
+            yield name, value.strip()
+        elif isinstance(value, str) and value.strip() in preset_names(owner) and not _has_target(words, owner):
+            yield owner, value.strip()
+        elif value is not None or not preset_names(name):  # a group with nothing under it changes nothing
+            yield name, value
+
+
+def job_from_keywords(verb: str, keywords: Mapping[str, Any], progress: bool) -> Job:
+    """Python's way in. Hydra composes the presets; the other values need not be text, and are laid over them."""
+    require_choice("verb", verb, VERBS)
+    words = dict(dotted(keywords))
+    own = {group: words.pop(group) for group in ("model", "data") if not isinstance(words.get(group, ""), str)}
+    presets = {group: name for group, name in words.items() if preset_names(group)}
+    config = composed([f"{group}={name}" for group, name in presets.items()])
+    if config.hydra.mode or "launcher" in presets:
+        raise InputError("sweeps and launchers are for the command line; in Python, write a loop")
+    values = values_of(config)
+    for name, value in words.items():
+        if name not in presets:
+            *groups, last = name.split(".")
+            node = values
+            for group in groups:
+                if not isinstance(node.get(group), dict):
+                    node[group] = {}
+                node = node[group]
+            node[last] = value
+    return job_from_values(verb, values, words.keys(), own, progress)
+
+
+def job_from_values(
+    verb: str, values: dict[str, Any], given: Collection[str], own: Mapping[str, Any] = {}, progress: bool = True
+) -> Job:
+    """`given` are the dotted names that the user set. `own` holds their model or data, if they are objects."""
+    chosen, own, targets = _in_effect(verb, values, given), dict(own), {}
+    for group, kept in (("model", set[str]()), ("data", {"train_images"})):
+        if chosen[group].get(TARGET, "") is None:
+            raise InputError(f"{group}.{TARGET} must be set")
+        if TARGET in chosen[group] or group in own:
+            # A preset's values were meant for ours; what the user set is an argument of theirs.
+            unmeant = {key for key in Settings.defaults()[group] if f"{group}.{key}" not in given}
+            theirs = {key: value for key, value in chosen[group].items() if key not in unmeant | kept}
+            if group in own and theirs:
+                raise InputError(f"{group}.{next(iter(theirs))} is for ours; give your own {group} its arguments")
+            own.setdefault(group, Target(group, theirs))
+            chosen[group] = {key: value for key, value in chosen[group].items() if key in kept}
+            targets[group] = theirs | chosen[group]
+    for group, setting in OBJECTS.items():
+        if isinstance(written := chosen[group].get(setting), dict | list):
+            targets[f"{group}.{setting}"] = written
+            chosen[group][setting] = _made(written, f"{group}.{setting}")
+    return Job(verb, Settings.parse(chosen), own.get("model"), own.get("data"), progress, targets)
+
+
+def _in_effect(verb: str, values: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
+    """What the user and the presets chose, and what that implies. The rest is left to the settings' own defaults."""
+    defaults, chosen = Settings.defaults(), dict(values)
+    for group, usual in defaults.items():
+        if isinstance(usual, dict):
+            if not isinstance(values.get(group, {}), dict):
+                raise InputError(f"{group} takes a preset's name, or settings such as {group}.{list(usual)[-1]}")
+            chosen[group] = {
+                key: value
+                for key, value in values.get(group, {}).items()
+                if f"{group}.{key}" in given or key not in usual or value != usual[key]
+            }
+    # A checkpoint is judged as it is, and defended with laws of its own weights, unless the user says otherwise.
+    if values.get("checkpoint") is not None:
+        if verb == "evaluate" and not {name.partition(".")[0] for name in given} & {"defense", "law"}:
+            chosen["defense"] = {"name": "none"}
+        elif verb in ("defend", "evaluate") and "law.source" not in given:
+            chosen["law"]["source"] = "base"
+    return chosen
+
+
+def _has_target(words: Mapping[Any, Any], group: str) -> bool:
+    return TARGET in words or f"{group}.{TARGET}" in words
+
+
+def _made(value: Any, setting: str) -> Any:
+    """With each target replaced by its object."""
+    if isinstance(value, list):
+        return [_made(item, setting) for item in value]
+    if isinstance(value, dict) and TARGET not in value:
+        raise InputError(f"{setting}.{TARGET} must be set: it names your class or function")
+    return Target(setting, value).made() if isinstance(value, dict) else value
