@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from robustnets.distribution.alignment import align
 from robustnets.distribution.centred import Spread
 from robustnets.distribution.choice import choose_law
-from robustnets.distribution.laws import FAMILIES, Laws
+from robustnets.distribution.laws import Laws
 from robustnets.distribution.networks import as_list, each_network
 from robustnets.distribution.settings import LawSettings
 from robustnets.distribution.summary import Summary, merge, sorted_values, summarise
@@ -36,10 +36,6 @@ def fit_laws(
     LawSettings.parse({"scope": scope, "family": family})
     listed = as_list(replicates)
     return _layer_laws(listed, family, key) if scope == "layer" else _centred_laws(listed, scope, reference, key)
-
-
-def families_for(scope: str) -> tuple[str, ...]:
-    return ("auto", *FAMILIES) if scope == "layer" else ("auto", "normal")
 
 
 def _layer_laws(replicates: list[Weights], family: str, key: str | None) -> Laws:

@@ -182,7 +182,7 @@ def _refuse_unused(model: nn.Module, unused: State, loaded: State, prefix: str, 
     if constants:
         values = {constant_role(name, one): one.flatten().tolist() for name, one in constants.items()}
         typed = [f"normalize.{role}=[{','.join(f'{x:.5g}' for x in xs)}]" for role, xs in values.items()]
-        lines.append(f"Give the model that normalisation: {' '.join(typed)}, or in Python a layer with those buffers.")
+        lines.append(f"Give the model that normalisation: {' '.join(typed)} (in Python, a layer with those buffers).")
     if prefix and not any(name.startswith(prefix) for name in [*constants, *others]):
         lines.append(f"To load only the network under {prefix[:-1]}, {how_to_choose(prefix)}.")
     raise InputError("\n  ".join(lines))
