@@ -13,7 +13,7 @@ from robustnets.defense.settings import DrawSettings
 from robustnets.defense.sources import InputNoise, Mirror, RedrawnWeights, Shift, WeightNoise
 from robustnets.defense.sources.redrawn_weights import choose
 from robustnets.storage.records import Record
-from robustnets.training.drawing import Members
+from robustnets.training.members import Members
 
 
 def unchanged():

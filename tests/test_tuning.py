@@ -6,7 +6,6 @@ from toys import OwnNet
 import robustnets as rn
 from robustnets.reports.results import of_kind, read_results
 from robustnets.tuning import search as tuning
-from robustnets.tuning import candidates as library
 from robustnets.tuning.candidates import SEARCHES
 
 TUNED = "QUICK defense=tuned defense.epochs=1 defense.images=12 defense.clean_images=60 defense.eps=16/255"
@@ -15,8 +14,7 @@ TUNED = "QUICK defense=tuned defense.epochs=1 defense.images=12 defense.clean_im
 @pytest.fixture(autouse=True)
 def _short_search(monkeypatch):
     candidates = [{"epochs": 0, "fraction": 0.02, "shift": 1, "mirror": True}, {"input_noise": 0.1}]
-    for searches in (SEARCHES, library.SEARCHES):
-        monkeypatch.setitem(searches, "all", [*candidates, {"epochs": 0, "shift": 16}])
+    monkeypatch.setitem(SEARCHES, "all", [*candidates, {"epochs": 0, "shift": 16}])
 
 
 def results(folder, kind):
@@ -107,3 +105,12 @@ def test_a_base_learns_to_withstand_a_users_source(base, digits):
 def test_wrong_tuning_is_refused(base, digits, options, message):
     with pytest.raises(rn.InputError, match=message):
         rn.tune(base, digits, **options)
+
+
+def test_a_users_source_is_the_same_on_the_command_line(cli, tmp_path, replicates, base, digits, sample):
+    own = "defense.source._target_=test_sources.Brightness defense.source.spread=0.3"
+    cli(f"defend data=digits checkpoint={replicates[2]} defense.epochs=1 {own} out=own")
+    (saved,) = of_kind(read_results(tmp_path / "own"), "defense")
+    ours = rn.retrain(base, digits, 1, sources=[Brightness(0.3)], progress=False)
+    theirs = rn.load_model(saved.path, sources=[Brightness(0.3)])
+    assert torch.equal(ours.freeze(0)(sample[0]), theirs.freeze(0)(sample[0]))

@@ -20,7 +20,7 @@ from robustnets.distribution.laws import Law
 from robustnets.hardware import device_of
 from robustnets.models.architecture import architecture_of
 from robustnets.training.designs import Design
-from robustnets.training.drawing import Members, centred_on
+from robustnets.training.members import Members, centred_on
 from robustnets.training.outcome import Trained, accuracy
 from robustnets.training.recipes import Recipe
 from robustnets.tuning.settings import RetrainingSettings
