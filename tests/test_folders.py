@@ -255,3 +255,19 @@ def test_digits_that_release_0_2_trained_on(digits):
     network = from_release_0_2("digits", (digits.train.digest, digits.test.digest))
     assert seen.was_seen(network, digits.train.images / 255).all()
     assert not seen.was_seen(network, digits.test.images).any()
+
+
+def test_a_replicate_is_never_judged_on_its_training_images(cli, digits, tmp_path):
+    def save(root, split, first=0):
+        for number, (image, label) in enumerate(zip(split.images, split.labels.tolist(), strict=True), first):
+            (tmp_path / root / str(label)).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image[0].numpy()).save(tmp_path / root / str(label) / f"{number}.png")
+
+    save("pics", digits.train[:300])
+    data = load("pics")
+    (file,) = rn.train("cnn", data, replicates="seed", count=1, width=0.25, epochs=5, batch_size=32, progress=False)
+    command = f"evaluate checkpoint={file} data=folder attack=whitebox attack.images=10"
+    save("pics", digits.test[:1], 300)
+    assert "robust" in cli(f"{command} data.root=pics")
+    save("leaked/val", data.train[:30])
+    assert "was trained on 30 of these 30 images" in cli(f"{command} data.root=leaked", status=2)

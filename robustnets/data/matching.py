@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from robustnets.data.dataset import Dataset, Split
 from robustnets.data.seen import classes_of
@@ -38,25 +39,26 @@ def matched(data: Dataset, network: nn.Module, trained: bool) -> Dataset:
     return data
 
 
-def _scores(network: nn.Module, images: Tensor) -> Tensor:
-    with torch.no_grad(), eval_mode(network):
+def _scores(network: nn.Module, images: Tensor) -> Tensor | None:
+    """The first (N, classes) tensor that it returns, be that alone, in a tuple or dict, or as `logits`."""
+    with torch.enable_grad(), eval_mode(network):  # a purifier takes gradients inside
         answer = network(images.to(device_of(network, images.device)) / 255)
-    return getattr(answer, "logits", answer)
+    answer = answer.get("logits", answer) if isinstance(answer, dict) else getattr(answer, "logits", answer)
+    tensors = (leaf.detach() for leaf in tree_leaves(answer) if isinstance(leaf, Tensor))
+    return next((tensor for tensor in tensors if tensor.ndim == 2 and len(tensor) == len(images)), None)
 
 
 def _classes_scored(network: nn.Module, data: Dataset) -> int:
     images = (data.test if len(data.test) else data.train).images[:2]
     try:
-        answer = _scores(network, images)
+        scores = _scores(network, images)
     except (RuntimeError, ValueError, AssertionError) as error:
         shape = "x".join(map(str, images.shape[1:]))
         given = f"{data.name}'s images ({shape}; see data.channels and data.size)"
         raise InputError(f"the model cannot take {given}: {first_line(error)}") from None
-    found = tuple(getattr(answer, "shape", ()))
-    if len(found) != 2 or found[0] != len(images):
-        returned = f"shape {found} for {len(images)} images" if found else f"a {type(answer).__name__}"
-        raise InputError(f"the model must score {data.name}'s {len(data.classes)} classes, and returns {returned}")
-    return int(found[1])
+    if scores is None:
+        raise InputError(f"the model must score {data.name}'s {len(data.classes)} classes, as a row for each image")
+    return scores.shape[1]
 
 
 def _refuse_another_order(data: Dataset, network: nn.Module, scored: int) -> None:
@@ -65,7 +67,8 @@ def _refuse_another_order(data: Dataset, network: nn.Module, scored: int) -> Non
         raise InputError(f"the model scores {scored} classes, and {data.name} has {len(data.classes)}: {_IN_ORDER}")
     as_text = sorted(data.classes)
     if all(map(str.isdecimal, as_text)) and as_text != list(data.classes) and len(sample := data.test[:_SAMPLE]):
-        answers = _scores(network, sample.images).argmax(1).cpu()
+        batches = [_scores(network, images) for images in sample.images.split(8)]
+        answers = torch.cat([scores.argmax(1).cpu() for scores in batches if scores is not None])
         text_labels = torch.tensor([as_text.index(name) for name in data.classes])[sample.labels]
         if (answers == text_labels).sum() > 2 * (answers == sample.labels).sum() + len(sample) / 4:
             raise InputError(

@@ -50,11 +50,6 @@ def loaded_published(name: str, load: Callable[[], Dataset]) -> None:
     _published[name] = load
 
 
-def remember(images: Tensor) -> str:
-    """The images' fingerprints, as text for a record."""
-    return _packed(fingerprints(images))
-
-
 def provenance(data: Dataset, rows: Tensor | None = None, earlier: nn.Module | None = None) -> Provenance:
     """Of a network trained on `rows` of `data.train`, by default all; starting from `earlier`, if that is given."""
     known = data.train.fingerprints
