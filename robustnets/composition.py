@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, update_wrapper
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -108,5 +108,5 @@ class Target:
             try:
                 inspect.signature(function).bind(**self.keywords)
             except TypeError:
-                return partial(function, **self.keywords) if self.keywords else function
+                return update_wrapper(partial(function, **self.keywords), function) if self.keywords else function
         return self()

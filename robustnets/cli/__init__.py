@@ -1,1 +1,1 @@
-"""The verbs of the command line; the only code that knows Hydra."""
+"""The command line: options, sweeps and launchers."""

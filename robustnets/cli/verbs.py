@@ -1,5 +1,6 @@
 """A verb on the terminal: its plan, the library's run of it, and a summary."""
 
+from pathlib import Path
 from typing import Any
 
 from robustnets.hardware import keep_freed_memory
@@ -24,9 +25,10 @@ def run(job: Job) -> None:
 def preview(jobs: list[Job]) -> None:
     """Plan every job, which refuses a wrong one; and for a dry run, print the plan with its time."""
     keep_freed_memory()
-    shared: dict[str, Step[Any]] = {}
+    shared: dict[tuple[Path, str], Step[Any]] = {}
     for job in jobs:
-        shared |= {step.identity: step for step in Plan(job).steps if step.identity not in shared}
+        for step in Plan(job).steps:
+            shared.setdefault((step.out, step.identity), step)
     if shared and any(job.settings.dry_run for job in jobs):
         seconds = sum(step.seconds() for step in shared.values() if not step.done)
         terminal.say(f"{plan_text(shared.values())}\nEstimated time: {terminal.duration(seconds)}")

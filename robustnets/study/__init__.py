@@ -1,1 +1,1 @@
-"""The study's steps in order, and what is reused."""
+"""A cache over the library: the steps in order, and what is reused."""

@@ -13,7 +13,7 @@ from filelock import Timeout
 
 from robustnets.errors import InputError
 from robustnets.storage.atomic import locked
-from robustnets.storage.records import FOLDERS, Record, content_hash, read_header, read_record
+from robustnets.storage.records import FOLDERS, Record, read_header, read_record
 from robustnets.study.keys import KEY_LENGTH, differences, key_of
 from robustnets.training.outcome import stored_status
 
@@ -93,9 +93,9 @@ class Step(Generic[Value]):
 
     @cached_property
     def identity(self) -> str:
-        """Equal for steps that would make the same file, and known before anything is made."""
-        inputs = [source.identity if isinstance(source, Step) else source.digest for source in self.inputs.values()]
-        return content_hash([self.kind, str(self.out), self.settings, inputs])
+        """The key as far as it is known before anything is made: an input's own identity stands for its content."""
+        inputs = {name: one.identity if isinstance(one, Step) else one.digest for name, one in self.inputs.items()}
+        return key_of(self.kind, self.settings, inputs)
 
     @property
     def record(self) -> Record:

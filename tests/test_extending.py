@@ -1,0 +1,73 @@
+"""The examples of docs/extending.md, as they are printed."""
+
+import sys
+from pathlib import Path
+
+import pytest
+from test_docs import ROOT, blocks
+
+import robustnets as rn
+
+PAGE = ROOT / "docs/extending.md"
+FILES = {block.split()[1]: block for block in blocks(PAGE, "python") if block.startswith("# ")}
+
+
+@pytest.fixture
+def examples(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    for name, text in FILES.items():
+        (tmp_path / name).write_text(text)
+    yield
+    for name in FILES:
+        sys.modules.pop(name.removesuffix(".py"), None)
+
+
+def stored():
+    return sorted(rn.load_results("runs/demo").file)
+
+
+def test_each_example_runs_from_the_command_line_and_python_reuses_its_result(cli, examples):
+    assert len(FILES) == 5 and all(len(text.splitlines()) < 25 for text in FILES.values())
+    commands = [
+        line.removeprefix("robustnets ") for line in "".join(blocks(PAGE, "sh")).replace("\\\n", "").splitlines()
+    ]
+    for command in commands:
+        cli(command)
+    before, names = stored(), {"__name__": "__main__"}
+    for block in blocks(PAGE, "python"):
+        if block not in FILES.values():
+            exec(block, names)
+    assert stored() == before
+
+    (own,) = (result for result in names["verdict"].attacks if result.attack == "Iterated")
+    assert names["verdict"].robust.value <= own.accuracy.value < names["verdict"].clean.value
+    assert names["defended"].sources == (names["Brightness"](0.1),)
+    page = Path("runs/demo/report.html").read_text("utf-8")
+    assert all(word in page for word in ("Iterated", "Brightness", "Squeezed", "shallow", "stripes"))
+    assert sorted(rn.load_results("runs/demo")["attack.method.arguments.steps"].dropna()) == [1, 5]
+
+    edits = [("gradient.sign()", "-gradient.sign()"), ("2 * draw", "3 * draw"), ("square()", "abs()")]
+    edits += [("ReLU", "Tanh"), ("// 4", "// 2")]
+    for (name, text), edit, command in zip(FILES.items(), edits, commands, strict=False):
+        Path(name).write_text(text.replace(*edit))
+        del sys.modules[name.removesuffix(".py")]
+        assert "not reused" in cli(f"{command} dry_run=true"), name
+
+
+def test_a_plain_function_is_a_target_too(cli, examples):
+    Path("my_attack.py").write_text(
+        "def brighter(model, images, labels, eps, norm, share=1): return images + share * eps"
+    )
+    command = "evaluate QUICK defense=none attack.names=[] attack.method._target_=my_attack.brighter"
+    assert "brighter" in cli(f"{command} attack.method.share=0.5")
+    assert "shore" in cli(f"{command} attack.method.shore=0.5", status=2)
+
+
+def test_a_defense_saved_with_a_users_source_is_judged_with_it(cli, examples):
+    source = "defense.source._target_=my_source.Brightness"
+    cli(f"defend QUICK {source}")
+    (file,) = Path("runs/demo/defenses").glob("*.safetensors")
+    judge = f"evaluate data=digits checkpoint={file} attack=fgsm attack.threats=[whitebox] attack.images=5"
+    assert "defense.source._target_" in cli(judge, status=2)
+    assert "Compute: 1 verdict" in cli(f"{judge} {source} attack.clean_images=5")
