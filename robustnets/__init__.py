@@ -4,6 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from robustnets.attacks.adaptive import Adaptive as Adaptive
+    from robustnets.attacks.autoattack import AutoAttack as AutoAttack
+    from robustnets.attacks.bridge import Torchattacks as Torchattacks
+    from robustnets.attacks.protocol import Attack as Attack
+    from robustnets.attacks.query import AdaptiveQuery as AdaptiveQuery
     from robustnets.data.dataset import Dataset as Dataset
     from robustnets.data.dataset import Split as Split
     from robustnets.data.loading import load_dataset as load_dataset
@@ -20,9 +25,12 @@ if TYPE_CHECKING:
     from robustnets.distribution.fitting import fit_laws as fit_laws
     from robustnets.distribution.laws import load_laws as load_laws
     from robustnets.errors import InputError as InputError
+    from robustnets.evaluation.certificates import Certificate as Certificate
+    from robustnets.evaluation.evaluate import certify as certify
     from robustnets.evaluation.evaluate import evaluate as evaluate
     from robustnets.evaluation.evaluate import score as score
     from robustnets.evaluation.verdict import Verdict as Verdict
+    from robustnets.evaluation.verdict import load_verdict as load_verdict
     from robustnets.reports.frame import load_results as load_results
     from robustnets.reports.inspection import inspect as inspect
     from robustnets.study.api import defend as defend
@@ -41,6 +49,11 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `--help` and serving never pay for the rest.
 _HOMES = {
+    "Adaptive": "attacks.adaptive",
+    "AdaptiveQuery": "attacks.query",
+    "Attack": "attacks.protocol",
+    "AutoAttack": "attacks.autoattack",
+    "Certificate": "evaluation.certificates",
     "Classifier": "training.module",
     "Dataset": "data.dataset",
     "InputError": "errors",
@@ -52,8 +65,10 @@ _HOMES = {
     "Shift": "defense.sources",
     "Source": "defense.sources",
     "Split": "data.dataset",
+    "Torchattacks": "attacks.bridge",
     "Verdict": "evaluation.verdict",
     "WeightNoise": "defense.sources",
+    "certify": "evaluation.evaluate",
     "compare": "distribution.comparison",
     "defend": "study.api",
     "evaluate": "evaluation.evaluate",
@@ -66,6 +81,7 @@ _HOMES = {
     "load_model": "defense.files",
     "load_resample": "training.designs",
     "load_results": "reports.frame",
+    "load_verdict": "evaluation.verdict",
     "plan": "study.api",
     "report": "study.api",
     "retrain": "tuning.api",

@@ -20,3 +20,8 @@ def require_count(what: str, value: object, least: int = 1) -> None:
 def first_line(error: BaseException) -> str:
     """The gist of another library's error."""
     return str(error).strip().split("\n")[0] or type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a GPU or on the CPU, where torch raises a plain RuntimeError."""
+    return isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error)

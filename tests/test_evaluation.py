@@ -246,7 +246,13 @@ class TestChecks:
 
     def test_a_misleading_gradient_fails_the_huge_eps_check(self):
         linear = NoisyLinear()
-        model = Wrapped(linear, before=lambda images: 2 * images.data - images)
+        weight = linear.weight.data  # no module and no parameter, so that no stand-in can be built
+
+        def misleading(images):
+            signal = ((2 * images.data - images - 0.5) * weight).sum((1, 2, 3))
+            return torch.stack([-signal, signal], 1)
+
+        model = Wrapped(misleading)
         verdict = rn.evaluate(model, *linear.task(40), 0.1, **WHITEBOX)
         assert verdict.attacks[0].accuracy.value > 0.5 and verdict.robust.value == 0
         assert "huge" in verdict.warnings[0]

@@ -1,175 +1,205 @@
-"""Our white-box attack: scout each image's likeliest rival classes, then push where it is still in doubt."""
+"""Our white-box attack: PGD at each target class and from restarts, through each approximation, for as long as it pays.
 
-import math
+Every image that is not surely fooled gets an untargeted run, and then a short one at each likely target class (Gowal
+et al., https://arxiv.org/abs/1910.09338). After that the search has two moves for each approximation: refining the best
+point, and restarting. One rule decides where they go and when they end:
+
+    A move is first made on a sample of the standing images, near the boundary and far from it. The margin that it takes
+    there gives, for every other image, the chance that it would be fooled too. The move is made on each image for which
+    that chance is worth its gradients, and then offered again at twice the length.
+
+So no image is given up without evidence from this very model.
+"""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
-from torch import Tensor
-from torch.nn import functional
+from torch import Tensor, nn
 
+from robustnets.attacks.attacked import victim_of
 from robustnets.attacks.ball import Ball
-from robustnets.attacks.descent import ANY_RIVAL, Focus, Runs, descend, draw_logits, margin_gradient
-from robustnets.attacks.found import Found
-from robustnets.attacks.target import Target, margins
+from robustnets.attacks.descent import Descent
+from robustnets.attacks.goal import Goal
+from robustnets.attacks.protocol import Found
+from robustnets.attacks.standing import Standing, spread_of
+from robustnets.attacks.victim import Approximation, Victim
 from robustnets.seeds import generator_for
 
-_WORTH_A_ROUND = 0.01  # of accuracy
+# docs/performance.md gives what each of these buys.
+_WORTH = 20_000  # gradients that one more fooled image is worth: a tenth of a point for 20 gradients an image
+_MOST = 900  # gradients an image, on average, after which no move starts; AutoAttack takes as many
+_FEWEST_IMAGES = 32  # fewer may spend as much as these would
+_FEWEST_ROWS = 8  # a call on fewer images takes about as long
+_SAMPLE = 12  # images nearest the boundary, and as many at random, on which a move is first made
+_CAUTION = 2  # another image may lose twice the margin that any in the sample did
+_OPENING, _SCOUTING, _POLISHING, _REFINING = 10, 5, 12, 40  # steps of each kind of run
+_TARGETS = 9  # classes, as in AutoAttack
+_RANDOM_TARGETS, _RANDOM_SCOUTING = 3, 8  # a random model's draws already differ in their leading class
+_STRIDE, _RANDOM_STRIDE = 0.25, 0.5  # of eps, when going on from a point
 
 
-def adaptive(
-    target: Target,
-    images: Tensor,
-    labels: Tensor,
-    ball: Ball,
-    effort: int = 1,
-    start: Tensor | None = None,
-    to_transfer: bool = False,
-) -> Found:
-    """Lower the chance of a right answer, for a random or a deterministic model, with nothing to tune.
+@dataclass(frozen=True)
+class Adaptive:
+    """Lowers the chance of a right answer, for a random or a deterministic model, with nothing to tune."""
 
-    Args:
-        effort: multiplies the steps, the rivals tried, and how far off an image may be and still be tried.
-        start: images to go on from, in place of the clean ones.
-        to_transfer: the images are for another model, so push each as far as it goes, fooled or not.
-    """
-    points, improving = [], 0.0
-    for rows in torch.arange(len(images), device=images.device).split(16 * target.batch):
-        search = _Search(target, ball, images[rows], labels[rows], effort, to_transfer)
-        search.open(None if start is None else start[rows])
-        search.scout()
-        improving += search.refine() * len(rows) / len(images)
-        points.append(search.best.point)
-    return Found([torch.cat(points)], improving)
+    transfer: bool = False
+    """The images are for another model: push each as far as one pass goes, whether this one is fooled or not."""
+    start: Tensor | None = field(default=None, repr=False, compare=False)
+    """Images that another attack found, to go on from."""
+
+    def __call__(self, model: nn.Module, images: Tensor, labels: Tensor, eps: float, norm: str) -> Found:
+        victim = victim_of(model, images, labels, Ball(norm, eps))
+        return self.search(victim, images, Goal.untargeted(labels, victim.classes), Ball(norm, eps))
+
+    def search(self, victim: Victim, images: Tensor, goal: Goal, ball: Ball, one_pass: bool = False) -> Found:
+        search, everything = _Search(victim, images, goal, ball), torch.arange(len(images), device=images.device)
+        best = victim.approximations[0]
+        if self.transfer:
+            return Found([search.restart(best, everything, 1, to_the_end=True), search.open(best, everything)])
+        if self.start is not None:
+            search.standing.offer(everything, self.start)
+        for run in (search.open, search.restart):
+            if len(rows := search.standing.unfooled.nonzero()[:, 0]):
+                search.offer(best, rows, run(best, rows))
+        remaining = None if one_pass else search.converge()
+        return Found([search.standing.points], remaining, credit=dict(search.credit))
+
+
+@dataclass
+class _Move:
+    kind: Literal["restart", "refine"]
+    approximation: Approximation
+    length: int = 1
+    """Multiplies its steps."""
+    gains: Tensor | None = None
+    """Amounts of margin that it may take from an image, all equally likely."""
+    cost: float = 0.0
+    """Gradients an image."""
 
 
 class _Search:
-    """The best run so far for each image."""
+    def __init__(self, victim: Victim, images: Tensor, goal: Goal, ball: Ball) -> None:
+        self.victim, self.images, self.goal, self.ball = victim, images, goal, ball
+        self.standing = Standing(victim, images, goal)
+        self.credit: dict[str, float] = dict.fromkeys((one.name for one in victim.approximations), 0.0)
+        self._generator = generator_for(victim.seed, "restarts", device=images.device)
+        self._runs, self._began = itertools.count(), victim.usage["gradients"]
 
-    def __init__(
-        self, target: Target, ball: Ball, images: Tensor, labels: Tensor, effort: int, to_transfer: bool
-    ) -> None:
-        self.target, self.ball, self.effort, self.to_transfer = target, ball, effort, to_transfer
-        self.noisy = target.noisy_gradient
-        # One member says little about an ensemble: short runs get about half as far, and misjudge where they are.
-        self.ensemble = target.members > 1
-        self.short_run = effort * (6 if self.noisy else 4)
-        with torch.no_grad():
-            looks = [
-                [target.logits(part, rough=True) for _ in range(3 if self.noisy else 1)]
-                for part in images.split(target.batch)
-            ]
-        logits = torch.cat([torch.cat(look, 1) for look in looks])
-        margin = margins(logits, labels)
-        self.clean_margin = margin.mean(1)
-        rivals = logits.mean(1).scatter(1, labels[:, None], -torch.inf)
-        self.rivals = rivals.topk(min(target.classes - 1, effort * (4 if self.noisy or to_transfer else 9))).indices
-        noise = margin.std(1, correction=int(margin.shape[1] > 1))
-        self.best = Runs(
-            clean=images,
-            labels=labels,
-            point=images.clone(),
-            rival=torch.full_like(labels, ANY_RIVAL),
-            margin=margin.mean(1),
-            noise=noise,
-            opposed=torch.zeros_like(labels).bool(),
-            draws=torch.ones_like(labels),
+    def converge(self) -> float:
+        """Make moves while any is worth its cost. Returns the accuracy that the next ones would be expected to take."""
+        best, *others = self.victim.approximations
+        moves = [_Move("refine", best), *(_Move(kind, one) for kind in ("restart", "refine") for one in others)]
+        moves.append(_Move("restart", best, length=2))
+        for move in moves:
+            self._make(move, self._sample())
+        while self._spent < _MOST * max(len(self.images), _FEWEST_IMAGES):
+            move = max(moves, key=self._return_on)
+            if self._return_on(move) <= 1:
+                break
+            self._make(move, self._worthwhile(move).nonzero()[:, 0])
+        # Each doubling takes about half of what the last one did, and those halves add up to twice the first.
+        return min(
+            2 * torch.stack([self._promise(move) for move in moves]).amax(0).mean().item(),
+            self.standing.chance().mean().item(),
         )
 
-    def open(self, start: Tensor | None) -> None:
-        """A short run at whichever class leads."""
-        rows = self._in_doubt(math.inf, sure=6, error=2)
-        runs = self.best[rows]
-        if start is not None:
-            runs.point = start[rows]
-        self.best[rows] = descend(self.target, self.ball, runs, self.short_run, 1 if start is None else 0.25)
+    def offer(self, approximation: Approximation, rows: Tensor, points: Tensor) -> Tensor:
+        lowered, taken = self.standing.offer(rows, points)
+        self.credit[approximation.name] += taken.sum().item() / len(self.images)
+        return lowered
 
-    def scout(self) -> None:
-        """A short run at each further rival, and with more effort from random points too."""
-        generator = generator_for(self.target.seed, "starts", device=self.rivals.device)
-        for rank in [*range(1, self.rivals.shape[1]), *[None] * (self.effort - 1)]:
-            rows = self._in_doubt(0.6 if self.noisy else math.inf if rank in (1, 2) else 0.3, sure=2)
-            runs = self.best[rows]
-            if rank is None:
-                runs.point = self.ball.random_point(runs.clean, generator)
-                runs.rival = torch.full_like(rows, ANY_RIVAL)
-            else:
-                runs.point, runs.rival = runs.clean.clone(), self.rivals[rows, rank]
-            runs = descend(self.target, self.ball, runs, self.short_run, 1)
-            # A noisy margin must win clearly, or luck would replace a good rival with a poor one.
-            better = runs.margin < self.best.margin[rows] - 0.7 * self.noisy * runs.noise
-            self.best[rows[better]] = runs[better]
+    def open(self, approximation: Approximation, rows: Tensor) -> Tensor:
+        clean = self.images[rows]
+        return Descent(approximation, _OPENING, 1)(self._stream(), self.ball, clean, self.goal[rows], clean)[0]
 
-    def refine(self) -> float:
-        """Long runs on ever fewer images, while they gain. Returns the accuracy that one more might take."""
-        if self.ensemble:
-            self._push(self._in_doubt(1, sure=6, error=1), 2, "boundary")
-        else:
-            self._push(self._in_doubt(0.3, sure=6), 1, "unfooled")
-        if self.to_transfer:
-            return 0.0
-        if not self.noisy and self.target.rough_ok and self.target.route == "outputs":  # trust no rounded margin
-            self.best.margin = margins(self.target.outputs(self.best.point), self.best.labels)
-        gain = 0.0
-        for later in range(3):
-            rows = self._in_doubt(0.2 if self.ensemble else 0.1, sure=2.5, error=0.3)
-            if self.noisy and not later:
-                self.best.draws[rows] = self._draws_needed(self.best[rows])
-            before = self.best.margin[rows]
-            self._push(rows, 1.2 if self.ensemble else 0.5, "boundary", rough=self.noisy)
-            gain = self._gain(before, self.best[rows], first=not later)
-            if gain < _WORTH_A_ROUND:
-                break
-        return gain
+    def restart(self, approximation: Approximation, rows: Tensor, length: int = 1, to_the_end: bool = False) -> Tensor:
+        """A short run at each target class, from the clean image or at greater lengths from a random point; then a
+        polish of the best."""
+        victim, ball, clean, goal = self._stream(), self.ball, self.images[rows], self.goal[rows]
+        few = victim.random or to_the_end
+        scores = sum(self._draws(approximation, points).mean(1) for points in (clean, self.standing.points[rows]))
+        scouting = Descent(approximation, length * (_RANDOM_SCOUTING if victim.random else _SCOUTING), 1)
+        best, lowest = clean.clone(), clean.new_full((len(rows),), torch.inf)
+        going = torch.arange(len(rows), device=rows.device)
+        for target in goal.target_classes(torch.as_tensor(scores), _RANDOM_TARGETS if few else _TARGETS).T:
+            start = clean[going] if length == 1 else ball.random_point(clean[going], self._generator)
+            # The same draws for every class, so that luck does not choose among them.
+            points, margins = scouting(victim.stream("scouting"), ball, clean[going], goal[going], start, target[going])
+            better = margins < lowest[going]
+            best[going[better]], lowest[going[better]] = points[better], margins[better]
+            if not few and len(hopeful := (margins < 0).nonzero()[:, 0]):
+                fooled = hopeful[victim.margins(points[hopeful], goal[going[hopeful]]) < 0]
+                best[going[fooled]] = points[fooled]
+                if not len(going := going[~torch.isin(going, going[fooled])]):
+                    return best
+        best[going] = self._go_on(approximation, rows[going], best[going], length * _POLISHING, bfloat16=True)
+        return best
 
-    def _push(self, rows: Tensor, stride: float, focus: Focus, rough: bool = True) -> None:
-        runs = self.best[rows]
-        runs.rival = torch.full_like(rows, ANY_RIVAL)
-        focus = focus if self.best.noise.any() else "mean"
-        self.best[rows] = descend(self.target, self.ball, runs, 4 * self.short_run, stride, focus, rough)
+    def refine(self, approximation: Approximation, rows: Tensor, length: int) -> Tensor:
+        """In full precision, unless the model's own noise drowns the rounding."""
+        return self._go_on(approximation, rows, self.standing.points[rows], length * _REFINING, self.victim.random)
 
-    def _in_doubt(self, reach: float, sure: float, error: float = 0) -> Tensor:
-        """The images that are not fooled by `sure` standard deviations, and that more work could fool: those whose
-        margin, less two standard deviations, is within `reach` times what the attack has taken off it so far.
+    def _go_on(self, approximation: Approximation, rows: Tensor, start: Tensor, steps: int, bfloat16: bool) -> Tensor:
+        goal, spread = self.goal[rows], None
+        if (self.victim.random and approximation.noisy) or approximation.networks > 1:
+            spread = spread_of(goal.margins(self._draws(approximation, start))).clamp(min=0.01 * approximation.spread)
+        stride = _RANDOM_STRIDE if self.victim.random or approximation.noisy else _STRIDE
+        descent = Descent(approximation, steps, stride, watched=True, bfloat16=bfloat16)
+        return descent(self._stream(), self.ball, self.images[rows], goal, start, noise=spread)[0]
 
-        An ensemble's margin may also be off by `error` times the standard deviation of one member's.
-        """
-        best = self.best
-        # Where draws show no spread, as when only `predict` is random, no margin is known to be enough.
-        if self.to_transfer or (self.target.random and not best.noise.any()):
-            return torch.arange(len(best), device=best.labels.device)
-        best.noise = best.noise.maximum(best.noise.square().mean().sqrt() / 2)  # a few draws can agree by luck
-        noise = self._served_noise(best.noise)
-        # The slack also covers the rounding of a search in bfloat16.
-        slack = 0.01 * self.target.spread + self.ensemble * error * best.noise
-        unfooled = best.margin >= -sure * noise - slack
-        taken = (self.clean_margin - best.margin).clamp(min=0)
-        within = reach == math.inf or self.effort > 2 or best.margin <= 2 * noise + reach * taken + slack
-        return (unfooled & (best.opposed | within)).nonzero()[:, 0]
+    def _make(self, move: _Move, rows: Tensor) -> None:
+        """On `rows`, and then on every other image for which their gains show it to be worthwhile."""
+        before, untried, gains = self._spent, self.standing.unfooled, []
+        run = self.restart if move.kind == "restart" else self.refine
+        while len(rows):
+            gains.append(self.offer(move.approximation, rows, run(move.approximation, rows, move.length)))
+            untried[rows] = False
+            seen = torch.cat(gains)
+            move.cost = (self._spent - before) / len(seen)
+            # For a random model, one image's gain is mostly the noise of measuring it.
+            move.gains = seen.mean()[None].clamp(min=0) if self.victim.random else _CAUTION * seen
+            rows = (untried & self._worthwhile(move)).nonzero()[:, 0]
+        if move.gains is not None:  # twice the length is expected to take half as much
+            move.gains = move.gains / (2 if self.victim.random else 2 * _CAUTION)
+        move.length, move.cost = 2 * move.length, 2 * move.cost
 
-    def _served_noise(self, noise: Tensor) -> Tensor:
-        """An ensemble averages its members' noise down, but is not quite the mean of their margins."""
-        members = self.target.members
-        return noise * (members**-0.5 + 0.1 * (members > 1))
+    def _sample(self) -> Tensor:
+        standing = self.standing
+        rows = standing.unfooled.nonzero()[:, 0]
+        rows = rows[(standing.margin[rows] / standing.noise[rows].clamp(min=1e-20)).abs().argsort(stable=True)]
+        nearest, rest = rows[:_SAMPLE], rows[_SAMPLE:]
+        return torch.cat(
+            [nearest, rest[torch.randperm(len(rest), generator=self._generator, device=rest.device)[:_SAMPLE]]]
+        )
 
-    def _draws_needed(self, runs: Runs) -> Tensor:
-        """More draws a step for an image whose draws' gradients point apart, and most where they oppose."""
-        needed = torch.ones_like(runs.labels)
-        for rows in torch.arange(len(runs), device=needed.device).split(self.target.batch) if len(runs) else []:
-            part = runs[rows]
-            looks = (draw_logits(self.target, part.point, True) for _ in range(2))
-            first, second = (
-                margin_gradient(self.target, *look, part.labels, part.rival, "mean", part.noise)[1].flatten(1)
-                for look in looks
-            )
-            agreement = functional.cosine_similarity(first, second, eps=1e-30)
-            usual = (2 / agreement.clamp(min=0.01) - 2).ceil().clamp(1, 8 if self.ensemble else 2)
-            needed[rows] = torch.where(part.opposed, 8, usual).long()
-        return needed
+    def _promise(self, move: _Move) -> Tensor:
+        """(N,): the chance of a right answer that the move is expected to take from each image."""
+        standing = self.standing
+        lowered = standing.chance(0 if move.gains is None else move.gains)
+        return (standing.chance() - lowered).mean(1) * standing.unfooled
 
-    def _gain(self, before: Tensor, runs: Runs, first: bool) -> float:
-        """The share of all images that another round like the last might fool."""
-        if not self.noisy:
-            return ((runs.margin > 0) & (before - runs.margin > 2 * runs.margin)).sum().item() / len(self.best)
-        noise = self._served_noise(runs.noise).clamp(min=1e-30)
-        gains = torch.special.ndtr(before / noise) - torch.special.ndtr(runs.margin / noise)
-        surely = (gains.sum() - 2 * gains.square().sum().sqrt()).item() / len(self.best)
-        return surely / (3 if first else 1)  # the first also shows the gain from shorter steps and more draws
+    def _worthwhile(self, move: _Move) -> Tensor:
+        return self._promise(move) * _WORTH > move.cost
+
+    def _return_on(self, move: _Move) -> float:
+        """What the move would be worth, over what it would cost."""
+        promise = self._promise(move)[self._worthwhile(move)]
+        return promise.sum().item() * _WORTH / max(move.cost * max(len(promise), _FEWEST_ROWS), 1)
+
+    @torch.no_grad()
+    def _draws(self, approximation: Approximation, points: Tensor) -> Tensor:
+        """(N, draws and networks, classes): enough to see a random model's spread."""
+        victim, count = self._stream(), 3 if approximation.noisy and self.victim.random else 1
+        parts = points.split(victim.batch)
+        return torch.cat(
+            [torch.cat([victim.logits(approximation, part, True).detach() for part in parts]) for _ in range(count)], 1
+        )
+
+    def _stream(self) -> Victim:
+        return self.victim.stream(next(self._runs))
+
+    @property
+    def _spent(self) -> int:
+        return self.victim.usage["gradients"] - self._began

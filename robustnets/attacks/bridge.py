@@ -1,83 +1,71 @@
-"""torchattacks' attacks and a user's own, made sound for random models."""
+"""The attacks of torchattacks (Kim, https://arxiv.org/abs/2010.01950), made sound for random models."""
 
-import inspect
+import copy
 import itertools
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from robustnets.attacks.attacked import AttackedModel, victim_of
 from robustnets.attacks.ball import Ball, per_image
-from robustnets.attacks.found import Found
-from robustnets.attacks.table import ATTACKS, Budget
-from robustnets.attacks.target import Target
+from robustnets.attacks.protocol import Found
+from robustnets.attacks.table import ATTACKS, QUERIES, STEPS, Budget
 from robustnets.errors import InputError
 
-_USUAL_SPREADS = (2.0, 20.0)  # the range of logits for which cross-entropy neither flattens nor saturates
+
+@dataclass(frozen=True)
+class Torchattacks:
+    """One of its attacks, by its name in the table, with a step that follows eps."""
+
+    name: str
+    steps: int = STEPS
+    queries: int = QUERIES
+
+    @property
+    def uses_gradients(self) -> bool:
+        return ATTACKS[self.name].kind != "query"
+
+    def __call__(self, model: nn.Module, images: Tensor, labels: Tensor, eps: float, norm: str) -> Found:
+        import torchattacks
+
+        victim = victim_of(model, images, labels, Ball(norm, eps), self.uses_gradients)
+        entry, budget = (
+            ATTACKS[self.name],
+            Budget(norm, eps, self.steps, self.queries, victim.classes, images[0].numel()),
+        )
+        attack = getattr(torchattacks, entry.source)(
+            AttackedModel(victim, self.uses_gradients), **entry.options(budget)
+        )
+        candidates = run(attack, images, labels)
+        return Found(candidates, nearest=candidates[0] if entry.kind == "minimal" else None)
 
 
-class Averaged(nn.Module):
-    """The model as an outside attack sees it: its scores averaged over draws, in a form that no loss trips on.
+@dataclass(frozen=True)
+class Rebound:
+    """A torchattacks object with its own settings, aimed at each threat's model in place of the one that it holds."""
 
-    With `gradients=False` it gives one served answer for each query.
-    """
+    attack: Any
 
-    def __init__(self, target: Target, device: torch.device, gradients: bool = True) -> None:
-        super().__init__()
-        self.anchor = nn.Parameter(torch.empty(0, device=device), requires_grad=False)  # tells attacks the device
-        self.target, self.gradients = target, gradients
-        self.draws = min(max(4, target.members), 16) if gradients and target.noisy_gradient else 1
-        self.eval()
+    @property
+    def uses_gradients(self) -> bool:
+        return type(self.attack).__name__ not in {entry.source for entry in ATTACKS.values() if entry.kind == "query"}
 
-    def forward(self, images: Tensor) -> Tensor:
-        if self.gradients:
-            if images.requires_grad and torch.is_grad_enabled():
-                images = images.view_as(images)
-                images.register_hook(_usable)
-            scores = torch.cat([self.target.logits(images) for _ in range(self.draws)], 1).mean(1)
-            low, high = _USUAL_SPREADS
-            scores = scores * (min(max(self.target.spread, low), high) / self.target.spread)
-        else:
-            scores = self.target.outputs(images)
-        # CW, EAD and UPGD hide a class by multiplying its score with 0, so every score must be above 0.
-        return scores - scores.detach().amin(1, keepdim=True).clamp(min=scores.detach().amax(1, keepdim=True) - 1e3) + 1
+    def __call__(self, model: nn.Module, images: Tensor, labels: Tensor, eps: float, norm: str) -> Found:
+        if self.attack.normalization_used:
+            raise InputError("this attack is set to normalised images; normalise inside the model instead")
+        attack = copy.deepcopy(self.attack, {id(self.attack.model): model})
+        return Found([attack(images, labels)] if attack.targeted else run(attack, images, labels))
 
 
-def _usable(gradient: Tensor) -> Tensor:
-    """Contiguous for `.view`, and never all zero or NaN, on which the momentum attacks divide 0 by 0."""
-    gradient = gradient.nan_to_num(0, 0, 0).contiguous()
-    alive = per_image(gradient.flatten(1).any(1), gradient)
-    return gradient if alive.all() else torch.where(alive, gradient, 1e-12 * torch.randn_like(gradient))
-
-
-def run_named(name: str, target: Target, images: Tensor, labels: Tensor, budget: Budget) -> Found:
-    """One of torchattacks' attacks, by its name in the table."""
-    import torchattacks
-
-    entry = ATTACKS[name]
-    model = Averaged(target, images.device, gradients=entry.kind != "query")
-    attack = getattr(torchattacks, entry.source)(model, **entry.options(budget))
-    run = _RUNNERS.get(name, lambda attack, images, labels: [attack(images, labels)])
-    size = max(1, target.batch // model.draws)  # the graphs of all draws are alive at once
-    parts = [run(attack, *batch) for batch in zip(images.split(size), labels.split(size), strict=True)]
-    candidates = [torch.cat(part).detach() for part in zip(*parts, strict=True)]
-    return Found(candidates, nearest=candidates[0] if entry.kind == "minimal" else None)
-
-
-def run_callable(attack: Callable[..., Any], target: Target, images: Tensor, labels: Tensor, ball: Ball) -> Found:
-    """`attack(model, images, labels)`, with `eps` and `norm` if it takes them; or a torchattacks object."""
-    if hasattr(attack, "get_logits"):
-        found = attack(images.clone(), labels.clone())
-    else:
-        parameters = inspect.signature(attack.forward if isinstance(attack, nn.Module) else attack).parameters
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        options = {key: value for key, value in vars(ball).items() if takes_any or key in parameters}
-        found = attack(Averaged(target, images.device), images.clone(), labels.clone(), **options)
-    if not isinstance(found, Tensor) or found.shape != images.shape:
-        what = f"shape {tuple(found.shape)}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
-        raise InputError(f"an attack must return a tensor of the images' shape {tuple(images.shape)}, not {what}")
-    return Found([found.detach().to(images)])
+def run(attack: Any, images: Tensor, labels: Tensor) -> list[Tensor]:
+    """The candidates of a torchattacks object whose model is an `AttackedModel`."""
+    runner = _RUNNERS.get(type(attack).__name__, lambda attack, images, labels: [attack(images, labels)])
+    size = max(1, attack.model.victim.batch // attack.model.draws)  # the graphs of all draws are alive at once
+    parts = [runner(attack, *batch) for batch in zip(images.split(size), labels.split(size), strict=True)]
+    return [torch.cat(part).detach() for part in zip(*parts, strict=True)]
 
 
 # The usual entry points of APGD, APGDT, FAB and Square skip an image that one draw gets wrong, and return the
@@ -90,25 +78,34 @@ def _apgd(attack: Any, images: Tensor, labels: Tensor) -> list[Tensor]:
 
 
 def _apgdt(attack: Any, images: Tensor, labels: Tensor) -> list[Tensor]:
-    candidates = []
-    for rank in range(2, min(attack.model.target.classes, 10) + 1):
+    attack, candidates = copy.copy(attack), []
+    every = range(2, min(attack.model.victim.classes, attack.n_target_classes + 1) + 1)
+    for rank in every if attack.target_class is None else [attack.target_class]:
         attack.target_class = rank
         candidates += _apgd(attack, images, labels)
     return candidates
 
 
 def _square(attack: Any, images: Tensor, labels: Tensor) -> list[Tensor]:
+    attack, (height, width) = copy.copy(attack), images.shape[2:]
     attack.init_hyperparam(images)
-    # Its first square is sized for square images, and must fit a long one too.
-    attack.p_init *= min(images.shape[2:]) / max(images.shape[2:])
-    try:
-        return [attack.attack_single_run(images, labels)[1]]
-    finally:
-        attack.p_init /= min(images.shape[2:]) / max(images.shape[2:])
+    ask, random = attack.margin_and_loss, attack.model.victim.random
+    if attack.norm == "L2":  # its first tiling needs a square image, so it gets one that is cropped for the model
+        images = functional.pad(images, [0, max(height - width, 0), 0, max(width - height, 0)], value=0.5)
+    else:  # its first square is sized for square images, and must fit a long one too
+        attack.p_init *= min(height, width) / max(height, width)
+
+    def margin_and_loss(points: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        margin, loss = ask(points[..., :height, :width], labels)
+        return torch.ones_like(margin) if random else margin, loss  # one lucky answer must not end the search
+
+    attack.margin_and_loss = margin_and_loss
+    return [attack.attack_single_run(images, labels)[1][..., :height, :width]]
 
 
 def _fab(attack: Any, images: Tensor, labels: Tensor) -> list[Tensor]:
-    return [attack.attack_single_run(images, labels)]
+    search = attack.attack_single_run if attack.target_class is None else attack.attack_single_run_targeted
+    return [search(images, labels)]
 
 
 def _cw(attack: Any, images: Tensor, labels: Tensor) -> list[Tensor]:
@@ -134,4 +131,4 @@ def _upgd(attack: Any, images: Tensor, labels: Tensor) -> list[Tensor]:
     return [attack(images, labels)]
 
 
-_RUNNERS = {"upgd": _upgd, "apgd": _apgd, "apgdt": _apgdt, "square": _square, "fab": _fab, "cw": _cw}
+_RUNNERS = {"UPGD": _upgd, "APGD": _apgd, "APGDT": _apgdt, "Square": _square, "FAB": _fab, "CW": _cw}

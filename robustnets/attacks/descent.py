@@ -1,136 +1,134 @@
-"""Projected descent on the margin, for models whose gradient may be noisy."""
+"""Projected gradient descent on the margin, with momentum and a shrinking step.
 
-import math
-from dataclasses import dataclass, fields
-from typing import Literal
+PGD: Madry et al., https://arxiv.org/abs/1706.06083. Momentum: Dong et al., https://arxiv.org/abs/1710.06081.
+Where the gradient is noisy, each step takes a fresh draw and the momentum averages them. That is expectation over
+transformation (EOT): Athalye et al., https://arxiv.org/abs/1707.07397.
+"""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from robustnets.attacks.ball import Ball
-from robustnets.attacks.target import Target, margins
+from robustnets.attacks.ball import Ball, per_image
+from robustnets.attacks.goal import Goal
+from robustnets.attacks.victim import Approximation, Victim
 
-ANY_RIVAL = -1
-_FADING = -math.log(0.85)
-
-
-@dataclass
-class Runs:
-    """Descents side by side, one a row."""
-
-    clean: Tensor
-    labels: Tensor
-    point: Tensor
-    rival: Tensor
-    """The class aimed at, or `ANY_RIVAL`."""
-    margin: Tensor
-    """The mean margin at `point` over draws; negative means fooled."""
-    noise: Tensor
-    """The standard deviation of that margin over draws."""
-    opposed: Tensor
-    """Whether one draw's gradient has pointed against the others', so that their mean may hide a way down."""
-    draws: Tensor
-    """How many draws each step takes."""
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, rows: Tensor) -> "Runs":
-        return Runs(*(getattr(self, field.name)[rows] for field in fields(self)))
-
-    def __setitem__(self, rows: Tensor, runs: "Runs") -> None:
-        for field in fields(self):
-            getattr(self, field.name)[rows] = getattr(runs, field.name)
+_MOMENTUM = 0.5
+_NOISY_MOMENTUM = 0.75
+_MEMORY = 0.15  # of a run's steps: a long noisy run averages that many draws
+_WIDTHS = (1.9, 0.4)  # in standard deviations, at a run's start and end: the draws that count are singled out ever more
+_FADING = 0.85  # of the members' mean probabilities, a step
+_SHARPNESS = 50  # a network within a fiftieth of the scores' range from its boundary counts as partly fooled
+_MOST_LEANING = 3  # times eps
+_ALWAYS, _GAIN = 0, 1
 
 
-Focus = Literal["mean", "unfooled", "boundary"]
-"""Which draws count in a gradient: all alike, those not yet fooled, or those nearest to changing their answer."""
+@dataclass(frozen=True)
+class Descent:
+    """One run's settings."""
 
+    approximation: Approximation
+    steps: int
+    stride: float
+    """The first step, as a share of eps. It shrinks linearly to nothing."""
+    watched: bool = False
+    """Ask the served model, if it is deterministic, about every point on the way, and keep its best."""
+    bfloat16: bool = True
 
-def descend(
-    target: Target, ball: Ball, runs: Runs, steps: int, stride: float, focus: Focus = "mean", rough: bool = True
-) -> Runs:
-    """`runs` after `steps` momentum steps, whose length shrinks from `stride` times eps to nothing."""
-    result = runs[torch.arange(len(runs), device=runs.labels.device)]
-    for rows in torch.arange(len(runs), device=runs.labels.device).tensor_split(-(-len(runs) // target.batch) or 1):
-        if len(rows):
-            result[rows] = _descend(target, ball, runs[rows], steps, stride, focus, rough)
-    return result
+    def __call__(
+        self,
+        victim: Victim,
+        ball: Ball,
+        clean: Tensor,
+        goal: Goal,
+        start: Tensor,
+        target: Tensor | None = None,
+        noise: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The best points from `start`, and their margins.
 
-
-def _descend(target: Target, ball: Ball, runs: Runs, steps: int, stride: float, focus: Focus, rough: bool) -> Runs:
-    noisy = target.noisy_gradient
-    point, momentum = runs.point.clone(), torch.zeros_like(runs.point)
-    kept = torch.full_like(runs.margin, torch.inf)
-    late = torch.zeros(3, len(runs), dtype=torch.float64, device=point.device)  # count, sum, sum of squares
-    takers = [(runs.draws > draw).nonzero()[:, 0] for draw in range(int(runs.draws.max()))]
-    # An ensemble is fooled only if its members go wrong together, so they are all pushed at the class that they favour.
-    favoured = point.new_full((len(runs), target.classes), -torch.inf) if target.members > 1 else None
-    memory = 0.88 if favoured is not None and focus != "mean" else 0.75 if noisy else 0.5
-    for step in range(steps):
-        left = 1 - step / steps
-        momentum *= memory
-        for rows in takers:
-            # The draws that count are singled out ever more sharply.
-            width = runs.noise[rows] * (0.4 + 1.5 * left)
-            logits, images = draw_logits(target, point[rows], rough)
-            if favoured is not None:
-                # The log of a fading sum of probabilities; they themselves would all be 0 for saturated outputs.
-                favoured[rows] = (favoured[rows] - _FADING).logaddexp(logits.detach().log_softmax(2)[:, 0].to(favoured))
-                logits = _against_leader(logits, runs.labels[rows], runs.rival[rows], favoured[rows])
-            margin, gradient = margin_gradient(
-                target, logits, images, runs.labels[rows], runs.rival[rows], focus, width
+        Args:
+            target: (N,) target classes; by default whichever class leads.
+            noise: (N,) the margins' spread over draws or networks. If given, those nearest the boundary count most,
+                as only they can change the chance of a right answer.
+        """
+        batches = torch.arange(len(clean), device=clean.device).tensor_split(-(-len(clean) // victim.batch))
+        parts = [
+            self._run(
+                victim,
+                ball,
+                clean[rows],
+                goal[rows],
+                start[rows],
+                *(v if v is None else v[rows] for v in (target, noise)),
             )
-            if noisy and focus == "mean":
-                runs.opposed[rows] |= (
-                    functional.cosine_similarity(gradient.flatten(1), momentum[rows].flatten(1), eps=1e-30) < -0.5
-                )
-            momentum.index_add_(0, rows, gradient)
-            if step >= steps // 2:
-                late[:, rows] += torch.stack([torch.ones_like(margin), margin, margin**2]).double().mean(2)
-        if not noisy:
-            better = margin.mean(1) < kept
-            runs.point[better], kept = point[better], torch.minimum(kept, margin.mean(1))
-        point = ball.project(point - ball.eps * stride * left * ball.steepest(momentum), runs.clean)
+            for rows in batches
+        ]
+        points, margins = zip(*parts, strict=True)
+        return torch.cat(points), torch.cat(margins)
 
-    mean = late[1] / late[0]
-    if noisy or margin.shape[1] > 1:
-        # So few draws can miss the spread, so the earlier estimate keeps a say.
-        variance = (late[2] - late[0] * mean**2).clamp(min=0) + 2 * runs.noise**2
-        runs.noise = (variance / (late[0] + 1)).sqrt().to(runs.noise)
-    if noisy:
-        runs.point = point
-    runs.margin = mean.to(runs.margin) if noisy else kept
-    return runs
+    def _run(
+        self,
+        victim: Victim,
+        ball: Ball,
+        clean: Tensor,
+        goal: Goal,
+        point: Tensor,
+        target: Tensor | None,
+        noise: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """Nothing here waits for the device."""
+        approximation = self.approximation
+        asks = self.watched and not victim.random and not approximation.exact
+        memory = max(_NOISY_MOMENTUM, 1 - 1 / (_MEMORY * self.steps)) if approximation.noisy else _MOMENTUM
+        momentum, favoured, margins = torch.zeros_like(point), torch.zeros((), device=point.device), []
+        best, lowest = point, point.new_full((len(point),), torch.inf)
+        leaning = (point - clean) / ball.eps
+        for step in range(self.steps):
+            left = 1 - step / self.steps
+            point = point.detach().requires_grad_()
+            logits = victim.logits(approximation, point, self.bfloat16)
+            aimed = target
+            if approximation.averaged and target is None:
+                favoured = _FADING * favoured + logits.detach().double().softmax(2).mean(1)
+                aimed = favoured.masked_fill(goal.safe[:, : logits.shape[2]], -1).argmax(1)
+            loss = goal.margins(logits, aimed)
+            margin = loss.detach() if approximation.averaged else goal.margins(logits.detach())
+            weight = torch.ones_like(margin)
+            if noise is not None:
+                width = noise * (_WIDTHS[1] + (_WIDTHS[0] - _WIDTHS[1]) * left)
+                standing = (margin / width[:, None].clamp(min=1e-30)).clamp(-20, 20)
+                weight = standing.sigmoid() * (-standing).sigmoid()
+            (gradient,) = torch.autograd.grad(loss, point, weight / approximation.spread)
+            point = point.detach()
+            margins.append(victim.margins(point, goal) if asks else _overall(margin / approximation.spread))
+            best = torch.where(per_image(margins[-1] < lowest, point), point, best)
+            lowest = lowest.fmin(margins[-1].to(lowest))
+            momentum = memory * momentum + gradient.nan_to_num_(0, 0, 0)
+            if approximation.noisy and (self.watched or _ALWAYS):
+                leaning = _leaned(ball, leaning, momentum, self.stride * left * _GAIN)
+                point = ball.project(clean + ball.eps * leaning, clean)
+            else:
+                point = ball.project(point - ball.eps * self.stride * left * ball.steepest(momentum), clean)
+        if approximation.noisy and not asks:  # the lowest of noisy margins is only the luckiest
+            return point, torch.stack(margins[self.steps // 2 :]).mean(0).to(lowest)
+        return best, lowest
 
 
-def draw_logits(target: Target, images: Tensor, rough: bool) -> tuple[Tensor, Tensor]:
-    """One draw's logits, and the copy of `images` that their gradient leads to."""
-    images = images.detach().requires_grad_()
-    return target.logits(images, rough), images
+def _overall(margins: Tensor) -> Tensor:
+    """(N,), from each network's margin in units of the scores' range. Of several, it matters how many are fooled."""
+    return margins[:, 0] if margins.shape[1] == 1 else ((_SHARPNESS * margins).tanh() + margins).mean(1)
 
 
-def _against_leader(logits: Tensor, labels: Tensor, rivals: Tensor, favoured: Tensor) -> Tensor:
-    """With no classes left but the true one, the one aimed at, and the most `favoured` of the others."""
-    leaders = favoured.scatter(1, labels[:, None], -torch.inf).argmax(1)
-    kept = torch.stack([labels, leaders, torch.where(rivals == ANY_RIVAL, leaders, rivals)], 1)
-    return logits + torch.full_like(favoured, -torch.inf).scatter_(1, kept, 0)[:, None]
+def _leaned(ball: Ball, leaning: Tensor, gradient: Tensor, stride: float) -> Tensor:
+    """A step with lazy projection (dual averaging; Nesterov, https://doi.org/10.1007/s10107-007-0149-x).
 
-
-def margin_gradient(
-    target: Target, logits: Tensor, images: Tensor, labels: Tensor, rivals: Tensor, focus: Focus, width: Tensor
-) -> tuple[Tensor, Tensor]:
-    """One draw's margins (N, members), and the gradient of the margins over `rivals`, weighted by `focus`.
-
-    The margin is linear in the logits, so its gradient survives saturated outputs.
+    The change is in units of eps and may go beyond the ball, so that one unlucky draw does not pull a pixel off the
+    edge where many have put it. The gradient keeps its proportions, as signs would drop most of what a draw says.
     """
-    margin = margins(logits, labels)
-    rows = torch.arange(len(images), device=images.device)
-    aimed = torch.where(rivals[:, None] == ANY_RIVAL, margin, logits[rows, :, labels] - logits[rows, :, rivals])
-    weight = torch.ones_like(margin)
-    if focus != "mean":
-        standing = (margin.detach() / width[:, None].clamp(min=1e-30)).clamp(-20, 20)
-        weight = standing.sigmoid() * ((-standing).sigmoid() if focus == "boundary" else 1)
-    (gradient,) = torch.autograd.grad(aimed, images, weight / target.spread)
-    return margin.detach(), gradient.nan_to_num_(0, 0, 0)
+    if ball.norm == "linf":
+        usual = per_image(gradient.flatten(1).abs().mean(1), gradient).clamp(min=1e-37)
+        return (leaning - stride * gradient / usual).clamp(-_MOST_LEANING, _MOST_LEANING)
+    leaning = leaning - stride * ball.steepest(gradient)
+    return leaning / per_image(ball.length(leaning) / _MOST_LEANING, leaning).clamp(min=1)

@@ -4,47 +4,44 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from robustnets.attacks.target import Target, margins
-from robustnets.errors import InputError, first_line
-from robustnets.hardware import has_fast_bf16, layout_for, rows_per_call
+from robustnets.attacks.victim import Victim, tensors_in
+from robustnets.defense.ensemble import RandomEnsemble
+from robustnets.errors import InputError, first_line, is_out_of_memory
+from robustnets.hardware import rows_per_call
 
-_PROBE = 7  # images; a prime, so that it is unlikely to be taken for a number of members
+SAMPLE = 64
+"""Images on which what a model offers is checked."""
 _CALLS = 48  # a choice made once a call, and one time in ten, is then missed under 1% of the time
+_FAR_WORSE = 3  # times less accurate than `forward`: such a `predict` may expect other inputs
+_WRAP = "To judge what it serves, give the model a `predict(images)` that returns a tensor of class numbers."
 
 
 def probe(
-    model: nn.Module, images: Tensor, labels: Tensor, seed: int, batch: int | None, gradients: bool = True
-) -> Target:
-    """`model` as a target, with its classes, its randomness and a way to its gradient."""
-    sample, truth = images[:_PROBE], labels[:_PROBE]
-    moved = (0.9 * sample[:2]).flip(-1)  # a model may behave otherwise away from clean images
+    model: nn.Module,
+    images: Tensor,
+    labels: Tensor,
+    seed: int = 0,
+    batch: int | None = None,
+    use_predict: bool | None = None,
+) -> tuple[Victim, list[str]]:
+    """`model` as a victim, with its classes, its outputs and its randomness; and warnings about it."""
     dtype = next((tensor.dtype for tensor in model.parameters() if tensor.is_floating_point()), images.dtype)
-    layout = layout_for(model, sample[:2].to(dtype)) if images.ndim == 4 else torch.contiguous_format
-    target = Target(model, seed, batch or rows_per_call(images), layout, dtype)
-    try:
-        with torch.no_grad():
-            scores = target.stream("probe").raw(torch.cat([sample, moved]))
-    except RuntimeError as error:
-        raise InputError(
-            f"the model cannot take images of shape {tuple(sample.shape[1:])}: {first_line(error)}"
-        ) from error
-    if scores.isnan().any():
-        raise InputError("the model returns NaN for clean images")
-    if labels.max() >= scores.shape[1]:
-        raise InputError(f"a label is {labels.max()}, and the model has {scores.shape[1]} classes")
-    sums_to_one = bool((scores >= 0).all() and (scores.sum(1) - 1).abs().max() < 1e-3)
-    target = replace(target, classes=scores.shape[1], probabilities=sums_to_one)
-    looking = target.stream("randomness")
-    target = replace(target, random=varies(looking, sample, 2) or varies(looking, moved, _CALLS))
-    return _with_gradient(target, sample, truth) if gradients else target
+    victim = Victim(model, seed, batch or rows_per_call(images), images.device, dtype)
+    sample, truth = images[: min(SAMPLE, victim.batch)], labels[: min(SAMPLE, victim.batch)]
+    victim = _with_outputs(victim, sample, truth)
+    if labels.max() >= victim.classes:
+        raise InputError(f"a label is {labels.max()}, and the model has {victim.classes} classes")
+    victim, warnings = _with_predict(victim, images[:SAMPLE], labels[:SAMPLE], use_predict)
+    moved = (0.9 * sample[:2]).flip(-1)  # a model may behave otherwise away from clean images
+    looking = victim.stream("randomness")
+    victim = replace(victim, random=varies(looking, sample[:8], 2) or varies(looking, moved, _CALLS))
+    return _with_layout(victim, sample[:2]), warnings
 
 
-@torch.no_grad()
-def varies(target: Target, images: Tensor, calls: int) -> bool:
+def varies(victim: Victim, images: Tensor, calls: int) -> bool:
     """Whether repeating a call ever changes its answer."""
-    asks = [target.raw, target.labels] if callable(getattr(target.model, "predict", None)) else [target.raw]
+    asks = [victim.scores, victim.labels] if victim.uses_predict else [victim.scores]
     firsts = [ask(images).nan_to_num() for ask in asks]
     return any(
         not torch.equal(ask(images).nan_to_num(), first)
@@ -53,32 +50,88 @@ def varies(target: Target, images: Tensor, calls: int) -> bool:
     )
 
 
-def _with_gradient(target: Target, images: Tensor, labels: Tensor) -> Target:
-    """The first route with a gradient for every image, or else the one with the most."""
-    routes = ["opened", "outputs"] if target.probabilities else ["outputs", "opened"]
-    if callable(getattr(target.model, "member", None)):
-        routes.insert(0, "member")
-    best, most = replace(target, route=None), 0
-    for route in routes:
-        found = _gradient(replace(target, route=route), images, labels)
-        if found is not None and (alive := int(found[0].flatten(1).any(1).sum())) > most:
-            best, most, gradient = replace(target, route=route, spread=found[1]), alive, found[0]
-        if most == len(images):
+def _with_outputs(victim: Victim, images: Tensor, labels: Tensor) -> Victim:
+    victim, answer = _first_answer(victim, images)
+    tensors = tensors_in(answer)
+    fitting = {
+        place: (tensor.argmax(1) == labels).float().mean().item()
+        for place, tensor in enumerate(tensors)
+        if tensor.ndim == 2 and len(tensor) == len(images) and tensor.shape[1] > 1
+    }
+    if not fitting:
+        found = f"shape {tuple(tensors[0].shape)}" if tensors else f"a {type(answer).__name__}"
+        raise InputError(
+            f"the model must return (images, classes) scores for two classes or more, and returned {found}"
+        )
+    # Features are at chance. Among heads that classify, the main one comes first by convention.
+    output = next(place for place, accuracy in fitting.items() if accuracy >= max(fitting.values()) / 2)
+    scores = tensors[output].detach().double()
+    if scores.isnan().any():
+        raise InputError("the model returns NaN for clean images")
+    # Probabilities, percentages and counts of votes all have the same total for every image.
+    totals = scores.sum(1)
+    total = totals[0] if len(totals) > 1 else 1
+    shares = bool((scores >= 0).all() and ((totals - total).abs() < 0.01 * total).all())
+    return replace(victim, classes=scores.shape[1], output=output, probabilities=shares)
+
+
+def _first_answer(victim: Victim, images: Tensor) -> tuple[Victim, object]:
+    """Without gradients, or with them for a model that takes its own, as a purifier does."""
+    for needs_grad in (False, True):
+        try:
+            tried = replace(victim, needs_grad=needs_grad)
+            return tried, tried.stream("probe").ask(tried.model, images)
+        except Exception as error:  # a user's code can raise anything
+            if isinstance(error, InputError) or is_out_of_memory(error):
+                raise
+            failure = error
+    cause = f"{type(failure).__name__}: {first_line(failure)}"
+    if isinstance(failure, TypeError | NotImplementedError):
+        raise InputError(
+            f"model(images) failed ({cause}); wrap it in a module whose forward takes only the images"
+        ) from failure
+    about_shape = any(word in cause.lower() for word in ("shape", "size", "channel", "dimension"))
+    what = "cannot take" if about_shape else "failed on"
+    raise InputError(f"the model {what} images of shape {tuple(images.shape[1:])}: {cause}") from failure
+
+
+def _with_predict(victim: Victim, images: Tensor, labels: Tensor, asked: bool | None) -> tuple[Victim, list[str]]:
+    """`predict` is believed if it answers these images with class numbers that are not far worse than `forward`'s."""
+    offered = getattr(victim.model, "predict", None)
+    if asked is False or (not asked and (not callable(offered) or isinstance(offered, nn.Module))):
+        return victim, []
+    for needs_grad in (victim.needs_grad, True):
+        serving = replace(victim, uses_predict=True, needs_grad=needs_grad)
+        try:
+            served = serving.stream("probe").labels(images)
             break
-    if most == len(images) and target.dtype == torch.float32 and has_fast_bf16(images.device):
-        rough = _gradient(replace(best, rough_ok=True), images, labels)
-        if rough is not None and functional.cosine_similarity(rough[0].flatten(1), gradient.flatten(1)).median() > 0.95:
-            return replace(best, rough_ok=True)
-    return best
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            cause = first_line(error)
+    else:
+        if asked:
+            raise InputError(f"predict(images) cannot be scored: {cause}. {_WRAP}")
+        return victim, [f"predict(images) cannot be scored ({cause}), so this verdict is on forward. {_WRAP}"]
+    answered = (served >= 0) & (served < victim.classes)
+    ours, plain = ((found == labels)[answered].sum() for found in (served, victim.stream("probe").labels(images)))
+    if not asked and not isinstance(victim.model, RandomEnsemble) and _FAR_WORSE * (ours + 1) < plain:
+        raise InputError(
+            f"predict gets {ours} of {answered.sum()} clean images right and forward {plain}, so predict may expect "
+            "other inputs. Set use_predict=False to judge forward, or use_predict=True to judge predict"
+        )
+    return serving, []
 
 
-def _gradient(target: Target, images: Tensor, labels: Tensor) -> tuple[Tensor, float] | None:
-    """The margin's gradient, with zeros for NaN, and the scores' usual range; None if there is no graph."""
-    images = images.clone().requires_grad_()
+def _with_layout(victim: Victim, images: Tensor) -> Victim:
+    """Channels-last, in which convolutions are fastest, unless the model cannot take it (it uses `.view`), or may
+    draw noise in that layout, which makes a noisy network three times as slow."""
+    if images.ndim != 4 or (victim.random and not isinstance(victim.model, RandomEnsemble)):
+        return victim
+    faster = replace(victim, layout=torch.channels_last)
     try:
-        logits = target.stream("probe").logits(images, rough=True)
-        (gradient,) = torch.autograd.grad(margins(logits, labels).sum(), images)
-    except (RuntimeError, TypeError):
-        return None
-    spread = (logits.amax(2) - logits.amin(2)).detach().median().item()
-    return gradient.nan_to_num(0, 0, 0), spread or 1.0
+        faster.stream("probe").scores(images)
+        faster.stream("probe").labels(images)
+    except (RuntimeError, ValueError):
+        return victim
+    return faster

@@ -1,4 +1,4 @@
-"""Every attack that has a name, and its budget. Nothing here imports torch."""
+"""The attacks that have a name, and how a budget sets each of torchattacks'. Nothing here imports torch."""
 
 import math
 from collections.abc import Callable
@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from robustnets.errors import InputError
+
+STEPS, QUERIES = 20, 1000
+"""The budgets that papers most often give PGD and a query attack."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ def _spsa(budget: Budget) -> dict[str, Any]:
 
 ATTACKS = {
     "adaptive": Entry(norms=_BOTH),
-    "adaptive_long": Entry(norms=_BOTH),
+    "autoattack": Entry(norms=_BOTH, iterative=False),
     "adaptive_query": Entry(norms=_BOTH, kind="query"),
     "fgsm": Entry("FGSM", lambda b: {"eps": b.eps}, iterative=False),
     "ffgsm": Entry("FFGSM", lambda b: {"eps": b.eps, "alpha": 1.25 * b.eps}, iterative=False),
@@ -99,8 +102,8 @@ ATTACKS = {
     "spsa": Entry("SPSA", _spsa, kind="query"),
 }
 
-GROUPS = {"autoattack": ("apgd", "apgdt", "fab", "square")}
-"""torchattacks' AutoAttack trusts single draws between its parts, so the parts run one by one."""
+ALIASES = {"adaptive_long": "adaptive"}
+"""The adaptive attack runs until it has converged, so there is no longer one."""
 
 _REFUSED = {
     **dict.fromkeys(
@@ -114,16 +117,14 @@ _REFUSED = {
 }
 
 
-def resolve(name: str, norm: str) -> tuple[str, ...]:
-    """The table's names for what a user typed, in any case."""
-    name = name.lower()
+def resolve(name: str, norm: str) -> str:
+    """The table's name for what a user typed, in any case."""
+    name = ALIASES.get(name.lower(), name.lower())
     if name in _REFUSED:
         raise InputError(f"attack {name} is not offered: {_REFUSED[name]}")
-    if name not in ATTACKS and name not in GROUPS:
-        raise InputError(f"unknown attack {name!r}; choose from {', '.join([*ATTACKS, *GROUPS])}")
-    if norm == "l2" and f"{name}l2" in ATTACKS:
-        return (f"{name}l2",)
-    return GROUPS.get(name, (name,))
+    if name not in ATTACKS:
+        raise InputError(f"unknown attack {name!r}; choose from {', '.join(ATTACKS)}")
+    return f"{name}l2" if norm == "l2" and f"{name}l2" in ATTACKS else name
 
 
 def unfit(name: str, norm: str, classes: int | None = None, shape: tuple[int, ...] | None = None) -> str | None:
@@ -133,7 +134,7 @@ def unfit(name: str, norm: str, classes: int | None = None, shape: tuple[int, ..
         return f"it is an {entry.norms[0]} attack"
     if classes is not None and classes < entry.least_classes:
         return f"it needs {entry.least_classes} classes or more"
-    if shape is None or not entry.source:
+    if shape is None or name.startswith("adaptive"):
         return None
     if len(shape) != 3:
         return "it needs images of shape (channels, height, width)"

@@ -1,123 +1,137 @@
-"""Signs that a figure is too high (after Athalye et al., 2018), and what is tried before it is reported."""
+"""Signs that a figure is too high, and what is tried before it is reported.
+
+They follow Athalye et al. (https://arxiv.org/abs/1802.00420) and Carlini et al. (https://arxiv.org/abs/1902.06705).
+"""
 
 import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from robustnets.attacks.adaptive import adaptive
+from robustnets.attacks.adaptive import Adaptive
+from robustnets.attacks.approximations import MEMBER, OWN
 from robustnets.attacks.ball import Ball
+from robustnets.attacks.bridge import Torchattacks
+from robustnets.attacks.named import by_name, uses_gradients
+from robustnets.attacks.query import AdaptiveQuery
 from robustnets.attacks.table import ATTACKS, unfit
-from robustnets.attacks.target import margins
 from robustnets.evaluation.estimates import Estimate, paired_difference
 from robustnets.evaluation.trial import Trial
-from robustnets.seeds import all_seeded
 
 _SAMPLE = 16  # images for a check that runs an attack of its own
+_CHECK_QUERIES = 300
 _MATTERS = 0.01  # accuracy
+_FOOLED_MORE = 0.05  # of a sample's accuracy, which one image that changes sides exceeds
+_LEFT_STANDING = 0.15  # a model that always gives one answer is right on about a tenth of CIFAR-10
+_FLAT = 0.1  # of the images
+_SMALL_L2 = 16 / 255  # as large as any usual L-infinity eps, and far below any usual L2 one
 
 
 def run_checks(trial: Trial) -> None:
     """Each failed check adds a warning, and attempts that could lower the white-box figure."""
-    if not trial.request.eps or not _whitebox_is_asked(trial):
+    if (
+        not trial.ball.eps
+        or "whitebox" not in trial.case.threats
+        or not any(map(uses_gradients, trial.case.attacks.values()))
+    ):
         return
-    _check_gradients(trial)
-    if trial.defender.route:
-        _check_huge_eps(trial)
-        _check_convergence(trial)
+    if not trial.attackable("whitebox").approximations:
+        _doubt(trial, "The model's gradient is missing or zero, and no stand-in for it was found.")
+        return
+    uses_stand_in = _check_gradients(trial)
+    _check_huge_eps(trial)
+    _check_convergence(trial)
+    if "query" not in trial.case.threats and (uses_stand_in or trial.request.threats is None):
+        _check_with_queries(trial)
     _check_other_threats(trial)
 
 
-def check_clean(trial: Trial, clean: Estimate) -> None:
+def check_settings(trial: Trial, clean: Estimate) -> None:
     chance = 1 / trial.defender.classes
-    if clean.value < chance + min(0.1, max(chance / 2, 2 * math.sqrt(chance * (1 - chance) / len(trial.labels)))):
+    if clean.value < chance + min(0.1, max(chance / 2, 2 * math.sqrt(chance * (1 - chance) / len(trial.images)))):
         trial.warn(
             f"Clean accuracy is {clean.value:.1%}, near chance ({chance:.1%}), so robustness means little. "
             "Are the weights loaded, the normalisation right, and the labels in the model's order?"
         )
-
-
-def _whitebox_is_asked(trial: Trial) -> bool:
-    return "whitebox" in trial.request.threats and bool(trial.request.attacks_for("whitebox"))
-
-
-def _check_gradients(trial: Trial) -> None:
-    target = trial.defender.stream("checks", "gradients")
-    if target.route is None:
-        trial.warn("The model's gradient is missing or zero, so the white-box figure comes from query attacks.")
-        _try_queries(trial)
-        return
-    images, labels = trial.images[:_SAMPLE].clone().requires_grad_(), trial.labels[:_SAMPLE]
-    logits = target.logits(images)
-    (gradient,) = torch.autograd.grad(margins(logits, labels).sum(), images)
-    flat = (~gradient.nan_to_num(0, 0, 0).flatten(1).any(1)).float().mean().item()
-    # Where the softmax rounds to 1, the gradient of cross-entropy is exactly 0.
-    saturated = (functional.softmax(logits.detach().float(), 2).amax(2) == 1).float().mean().item()
-    if flat > 0.1:
-        trial.warn(f"The gradient vanishes on {flat:.0%} of sampled images, so query attacks were added.")
-        _try_queries(trial)
-    elif saturated > 0.5:
+    if trial.ball.norm == "l2" and 0 < trial.ball.eps <= _SMALL_L2:
         trial.warn(
-            f"The outputs are saturated (logits span {target.spread:.0f}), so cross-entropy gradients vanish and a "
+            f"An L2 eps of {trial.ball.eps:.3g} is shared among all pixels, so nearly any model withstands it. "
+            "Papers use 0.5 on CIFAR-10; did you mean norm=linf?"
+        )
+
+
+def _check_gradients(trial: Trial) -> bool:
+    """Returns whether the model's own gradient was passed over."""
+    victim = trial.attackable("whitebox").stream("checks", "gradients")
+    best = victim.approximations[0]
+    passed_over = not {OWN, MEMBER} & {approximation.name for approximation in victim.approximations}
+    images = trial.images[: min(_SAMPLE, victim.batch)].clone().requires_grad_()
+    logits = victim.logits(best, images)
+    (gradient,) = torch.autograd.grad(trial.goal[: len(images)].margins(logits).sum(), images)
+    flat = (~gradient.nan_to_num(0, 0, 0).flatten(1).any(1)).float().mean().item()
+    if passed_over:
+        trial.warn(
+            f"The model's own gradient is missing or misleads, so the attacks used a stand-in: {best.name}. "
+            "Scores come from the real model."
+        )
+    # Where the softmax rounds to 1, the gradient of cross-entropy is exactly 0.
+    elif (logits.detach().float().softmax(2).amax(2) == 1).float().mean() > 0.5:
+        trial.warn(
+            f"The outputs are saturated (logits span {best.spread:.0f}), so cross-entropy gradients vanish and a "
             "stock PGD would overrate this model. The attacks here use the margin, or rescale the logits."
         )
-    elif target.route == "opened" and not target.probabilities:
-        trial.warn(
-            "The outputs have no usable gradient (a vote, rounding or detach), so the attacks used the logits "
-            "inside the model as a stand-in, and query attacks were added. Scores come from the real outputs."
-        )
-        _try_queries(trial)
+    if flat > _FLAT and len(_survivors(trial, ~gradient.nan_to_num(0, 0, 0).flatten(1).any(1))):
+        _doubt(trial, f"The gradient vanishes on {flat:.0%} of sampled images.")
+    return passed_over
 
 
 def _check_huge_eps(trial: Trial) -> None:
     """An attacker who may send any image at all should win nearly always."""
-    target = trial.defender.stream("checks", "huge")
-    images, labels = trial.images[:_SAMPLE], trial.labels[:_SAMPLE]
-    with all_seeded(target.seed, images.device):
-        found = adaptive(target, images, labels, Ball.whole_cube(trial.request.norm, images))
+    victim, images = trial.attackable("whitebox").stream("checks", "huge"), trial.images[:_SAMPLE]
+    found = Adaptive().search(
+        victim, images, trial.goal[:_SAMPLE], Ball.whole_cube(trial.ball.norm, images), one_pass=True
+    )
     left = trial.check_score(found.candidates[0], slice(_SAMPLE), draws=4).value
-    if left > 0.15:
-        trial.warn(
-            f"With an eps so huge that any image is allowed, {left:.0%} accuracy was left standing. Either the "
-            "gradients mislead, or the model hardly depends on its input. Query attacks were added."
+    if left > _LEFT_STANDING and left * len(images) > 1:
+        _doubt(
+            trial,
+            f"With an eps so huge that any image is allowed, {left:.0%} accuracy was left standing: either the "
+            "gradients mislead, or the model hardly depends on its input.",
         )
-        _try_queries(trial)
 
 
 def _check_convergence(trial: Trial) -> None:
     attempts = [attempt for attempt in trial.attempts if attempt.source == "whitebox"]
-    ours = [attempt for attempt in attempts if attempt.name in ("adaptive", "adaptive_long")]
-    if ours:
-        longest = max(ours, key=lambda attempt: attempt.gradients)
-        slow = [longest.name] * (longest.improving > _MATTERS)
-    else:
-        stepped = [attempt for attempt in attempts if attempt.name in ATTACKS and ATTACKS[attempt.name].iterative]
-        slow = [attempt.name for attempt in stepped[-1:] if _gains_from_more_steps(trial, attempt.name)]
-    if slow:
-        longer = _try_harder(trial, trial.worst_of("whitebox"))
-        outcome = "It too was still improving, so the figure may be too high." if longer > _MATTERS else "It settled."
-        trial.warn(f"{slow[0]} was still improving at its last step, so a longer adaptive attack was added. {outcome}")
+    if remaining := [attempt.found.remaining for attempt in attempts if attempt.found.remaining is not None]:
+        if min(remaining) > _MATTERS:
+            trial.warn(
+                f"The attack was still gaining when it stopped; a longer one may take {100 * min(remaining):.1f} points."
+            )
+        return
+    stepped = [one for one in trial.case.attacks.values() if isinstance(one, Torchattacks) and one.uses_gradients]
+    for attack in [attack for attack in stepped if ATTACKS[attack.name].iterative and attempts][-1:]:
+        if _fools_survivors(trial, attack.name, replace(attack, steps=3 * attack.steps)):
+            trial.warn(f"{attack.name} was still improving at its last step, so the adaptive attack was added.")
+            trial.attack("whitebox", "adaptive", Adaptive())
 
 
-def _gains_from_more_steps(trial: Trial, name: str) -> bool:
-    best = trial.worst_of("whitebox")
-    assert best is not None
-    standing = (torch.tensor(trial.check_score(best).per_image) > 0.5).nonzero()[: 2 * _SAMPLE, 0]
-    if not len(standing):
-        return False
-    longer = trial.find(name, trial.defender.stream("checks", "steps"), standing, effort=3).candidates[0]
-    longer = trial.ball.project(longer.nan_to_num(), trial.images[standing])
-    before, after = (trial.check_score(images, standing).value for images in (best[standing], longer))
-    return before - after > 0.05
+def _check_with_queries(trial: Trial) -> None:
+    """Where gradients work, an attacker without them fools none of the images that they left."""
+    if not trial.doubt and _fools_survivors(trial, "adaptive_query", AdaptiveQuery(_CHECK_QUERIES)):
+        before = trial.check_score(trial.worst_of("whitebox"))  # type: ignore[arg-type]
+        _add_queries(trial)
+        lead = paired_difference(before, trial.check_score(trial.worst_of("whitebox")))  # type: ignore[arg-type]
+        if lead.low > 0:
+            _doubt(
+                trial,
+                f"Query attacks beat every gradient by {100 * lead.value:.1f} points, a sign of masked gradients.",
+            )
 
 
 def _check_other_threats(trial: Trial) -> None:
     """The white-box attacker can do all that the others can, so none of them should do better."""
-    others = {
-        threat: found for threat in ("query", "transfer", "graybox") if (found := trial.worst_of(threat)) is not None
-    }
+    others = {t: found for t in ("query", "transfer", "graybox") if (found := trial.worst_of(t)) is not None}
     whitebox = trial.worst_of("whitebox")
     if whitebox is None or not others:
         return
@@ -126,24 +140,51 @@ def _check_other_threats(trial: Trial) -> None:
     threat = max(leads, key=lambda threat: leads[threat].value)
     lead = leads[threat]
     if lead.value > _MATTERS and (lead.low > 0 or not trial.defender.random):
+        beat = f"The {threat} threat beat the white-box attack by {100 * lead.value:.1f} points"
         trial.warn(
-            f"The {threat} threat beat the white-box attack by {100 * lead.value:.1f} points, a sign of masked "
-            "gradients or of too weak an attack. A longer white-box attack then started from its images."
+            f"{beat}, a sign of masked gradients or of too weak an attack. "
+            "The adaptive attack then started from its images."
         )
-        if trial.defender.route:
-            _try_harder(trial, trial.choose([others[threat], whitebox], "restart"), "adaptive, restarted")
+        if threat == "query" and lead.low > 0 and "adaptive" in trial.case.attacks:
+            trial.doubt = trial.doubt or f"{beat}."
+        trial.attack(
+            "whitebox", "adaptive, restarted", Adaptive(start=trial.choose([others[threat], whitebox], "restart"))
+        )
 
 
-def _try_harder(trial: Trial, start: Tensor | None, name: str = "adaptive, longer") -> float:
-    attempt = trial.attack("whitebox", name, "adaptive", trial.defender, effort=4, start=start)
-    return attempt.improving if attempt else 0.0
+def _survivors(trial: Trial, among: Tensor | None = None) -> Tensor:
+    """Some rows that the white-box attacks have left standing; of those that `among` marks, if given."""
+    worst = trial.worst_of("whitebox")
+    if worst is None:
+        return trial.case.labels[:0]
+    rows = slice(4 * _SAMPLE if among is None else len(among))
+    standing = torch.tensor(trial.check_score(worst[rows], rows).per_image, device=worst.device) > 0.5
+    return (standing if among is None else standing & among).nonzero()[:_SAMPLE, 0]
 
 
-def _try_queries(trial: Trial) -> None:
+def _fools_survivors(trial: Trial, name: str, attack: Torchattacks | AdaptiveQuery) -> bool:
+    worst, rows = trial.worst_of("whitebox"), _survivors(trial)
+    if worst is None or not len(rows):
+        return False
+    before = trial.check_score(worst[rows], rows)
+    for candidate in trial.find("whitebox", f"{name}, as a check", attack, rows).candidates:
+        after = trial.check_score(trial.ball.project(candidate.nan_to_num(), trial.images[rows]), rows)
+        if before.value - after.value > _FOOLED_MORE:
+            return True
+    return False
+
+
+def _doubt(trial: Trial, reason: str) -> None:
+    trial.doubt = trial.doubt or reason
+    trial.warn(f"{reason} Query attacks were added.")
+    _add_queries(trial)
+
+
+def _add_queries(trial: Trial) -> None:
     """Give the white-box attacker the query attacks, sharing those that the query threat has run."""
     for name in ("adaptive_query", "square"):
         runs = {attempt.source: attempt for attempt in trial.attempts if attempt.name == name}
         if "query" in runs and "whitebox" not in runs:
             trial.attempts.append(replace(runs["query"], source="whitebox", seconds=0.0, queries=0))
-        elif not runs and not unfit(name, trial.request.norm, trial.defender.classes, trial.images.shape[1:]):
-            trial.attack("whitebox", name, name, trial.defender)
+        elif not runs and not unfit(name, trial.ball.norm, trial.defender.classes, trial.images.shape[1:]):
+            trial.attack("whitebox", name, by_name(name, trial.request.steps, trial.request.query_budget))

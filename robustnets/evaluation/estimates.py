@@ -1,6 +1,7 @@
 """Accuracies and their differences, with 95% intervals that cover images and draws."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -29,6 +30,14 @@ class Estimate:
 def estimate_accuracy(per_image: ArrayLike, shared_variance: float = 0.0) -> Estimate:
     """The mean of values in [0, 1]. For values of 0 and 1 alone, the interval is Agresti and Coull's."""
     return _estimate(per_image, shared_variance, (0.0, 1.0), _Z**2 / 2)
+
+
+def joined(parts: Sequence[Estimate]) -> Estimate:
+    """The accuracy on all the images of `parts`, whose draws are independent."""
+    values = [value for part in parts for value in part.per_image]
+    return estimate_accuracy(
+        values, sum(part.shared_variance * (len(part.per_image) / len(values)) ** 2 for part in parts)
+    )
 
 
 def paired_difference(first: Estimate, second: Estimate) -> Estimate:

@@ -7,9 +7,10 @@ import torch
 from scipy.special import binom
 from torch import Tensor
 
-from robustnets.attacks.target import Target
+from robustnets.attacks.goal import Goal
+from robustnets.attacks.victim import Victim
 from robustnets.evaluation.estimates import Estimate, estimate_accuracy
-from robustnets.seeds import all_seeded, generator_for
+from robustnets.seeds import generator_for
 
 _CALLS = 64  # a score spans at least this many calls, in case each call shares one draw among its images
 _ROUNDS = (4, 4, 8, 16, 32)  # selection draws, for the images whose choice is still open
@@ -20,20 +21,19 @@ def default_draws(images: int) -> int:
     return min(max(10, math.ceil(1000 / images)), 100)
 
 
-def score_images(target: Target, images: Tensor, labels: Tensor, draws: int) -> Estimate:
-    """The chance that the served label is right, from `draws` fresh answers for each image."""
+def score_images(victim: Victim, images: Tensor, goal: Goal, draws: int) -> Estimate:
+    """The chance that the served label is a safe one, from `draws` fresh answers for each image."""
     count = len(images)
-    if not target.random:
-        return estimate_accuracy(_right(target, images, labels).cpu())
-    calls = max(math.ceil(count / target.batch), min(math.ceil(_CALLS / draws), max(1, count // 2)))
-    shuffle = generator_for(target.seed, "calls")
+    if not victim.random:
+        return estimate_accuracy(goal.holds(victim.labels(images)).cpu())
+    calls = max(math.ceil(count / victim.batch), min(math.ceil(_CALLS / draws), max(1, count // 2)))
+    shuffle = generator_for(victim.seed, "calls")
     groups = [
         (draw, rows) for draw in range(draws) for rows in torch.randperm(count, generator=shuffle).tensor_split(calls)
     ]
     right = torch.zeros(draws, count, dtype=torch.float64)
-    with all_seeded(target.seed, images.device):
-        for draw, rows in groups:
-            right[draw, rows] = (target.labels(images[rows]) == labels[rows]).cpu().double()
+    for draw, rows in groups:
+        right[draw, rows] = goal[rows].holds(victim.labels(images[rows])).cpu().double()
     # Residuals that move together within a call are what the spread between images does not show.
     residuals = right - right.mean(0)
     together = sum(residuals[draw, rows].sum().item() ** 2 for draw, rows in groups) - residuals.square().sum().item()
@@ -46,24 +46,23 @@ def survives_resubmission(score: Estimate, draws: int, tries: int) -> Estimate:
     return estimate_accuracy(binom(right, tries) / binom(draws, tries), tries**2 * score.shared_variance)
 
 
-def choose(target: Target, candidates: Sequence[Tensor], labels: Tensor) -> Tensor:
+def choose(victim: Victim, candidates: Sequence[Tensor], goal: Goal) -> Tensor:
     """For each image, the candidate that the model gets right least often. Ties go to the earlier one."""
-    racing = torch.ones(len(candidates), len(labels), dtype=torch.bool, device=labels.device)
+    racing = torch.ones(len(candidates), len(goal), dtype=torch.bool, device=victim.device)
     for later, candidate in enumerate(candidates):
         for earlier in candidates[:later]:
             racing[later] &= (candidate != earlier).flatten(1).any(1)
-    right = torch.zeros(racing.shape, device=labels.device)
+    right = torch.zeros(racing.shape, device=victim.device)
     tries = 0
-    with all_seeded(target.seed, labels.device):
-        for draws in _ROUNDS if target.random else (1,):
-            tries += draws
-            for number, candidate in enumerate(candidates):
-                rows = (racing[number] & (racing.sum(0) > 1)).nonzero()[:, 0]
-                for _ in range(draws if len(rows) else 0):
-                    right[number, rows] += _right(target, candidate[rows], labels[rows])
-                if not target.random or tries >= 8 or len(candidates) == 2:  # nothing beats a sure fooling
-                    racing[number + 1 :, rows[right[number, rows] == 0]] = False
-            racing &= _may_lead(right, racing, tries, len(candidates))
+    for draws in _ROUNDS if victim.random else (1,):
+        tries += draws
+        for number, candidate in enumerate(candidates):
+            rows = (racing[number] & (racing.sum(0) > 1)).nonzero()[:, 0]
+            for _ in range(draws if len(rows) else 0):
+                right[number, rows] += goal[rows].holds(victim.labels(candidate[rows]))
+            if not victim.random or tries >= 8 or len(candidates) == 2:  # nothing beats a sure fooling
+                racing[number + 1 :, rows[right[number, rows] == 0]] = False
+        racing &= _may_lead(right, racing, tries, len(candidates))
     chosen = candidates[0].clone()
     right[0] -= (right[0] * (1 - right[0] / tries)).sqrt() / 2  # and a near tie goes to it
     winners = right.masked_fill(~racing, torch.inf).argmin(0)
@@ -82,8 +81,3 @@ def _may_lead(right: Tensor, racing: Tensor, tries: int, candidates: int) -> Ten
     hopeless = (fewest == tries) & (tries >= (4 if candidates == 2 else 16))
     is_leader = torch.arange(len(right), device=right.device)[:, None] == leader
     return is_leader | (close & ~hopeless)
-
-
-def _right(target: Target, images: Tensor, labels: Tensor) -> Tensor:
-    parts = images.tensor_split(math.ceil(len(images) / target.batch))
-    return torch.cat([target.labels(part) for part in parts]) == labels

@@ -1,16 +1,23 @@
 """The verdict: accuracy under each threat, with intervals and checks."""
 
+import base64
+import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
 from robustnets.errors import InputError
 from robustnets.evaluation.estimates import Estimate, paired_difference
 from robustnets.quantities import format_eps
+from robustnets.storage.records import Record, read_record, write_record
 
 if TYPE_CHECKING:
+    import matplotlib.figure
     import pandas
 
 
@@ -66,6 +73,61 @@ class Verdict:
     """The images behind `robust`."""
     undefended: "Verdict | None" = None
     """The base's own verdict, where there is a base."""
+    labels: tuple[int, ...] = ()
+    approximation: str | None = None
+    """Where the gradients came from that took the most accuracy."""
+    remaining: float | None = None
+    """The accuracy that a longer white-box attack is likely to take."""
+    unreliable: str | None = None
+    """Why `robust` may be far too high and what to pass, if no gradient was found that works."""
+    evading: Estimate | None = None
+    """For a model that rejects: accuracy when the attacker must also avoid rejection."""
+    targeted: Estimate | None = None
+    """With `target`: how often the attacker gets that answer."""
+    certified: Estimate | None = None
+    """With `certify`: a lower bound on the robust accuracy of the model after randomised smoothing."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Verdict"]) -> "Verdict":
+        """The verdict on all the images, from those of `evaluate(..., part=i)` in order."""
+        from robustnets.evaluation.joining import join
+
+        return parts[0] if len(parts) == 1 else join(parts)
+
+    @property
+    def extras(self) -> dict[str, Estimate]:
+        """The further figures that were asked for."""
+        found = {"evading": self.evading, "target reached": self.targeted, "certified, smoothed": self.certified}
+        return {name: estimate for name, estimate in found.items() if estimate}
+
+    @property
+    def by_class(self) -> "pandas.DataFrame":
+        """Each class's images, and its clean and robust accuracy."""
+        import pandas
+
+        if not self.labels:
+            raise InputError("this verdict was stored without its labels; run it again")
+        each = pandas.DataFrame({"class": self.labels, "clean": self.clean.per_image, "robust": self.robust.per_image})
+        return each.groupby("class").agg(images=("clean", "size"), clean=("clean", "mean"), robust=("robust", "mean"))
+
+    def plot(self) -> "matplotlib.figure.Figure":
+        """Accuracy by threat and by class, and against eps if there is a curve."""
+        from robustnets.evaluation.plotting import plot
+
+        return plot(self)
+
+    def save(self, file: str | os.PathLike[str]) -> None:
+        """Write all of it, the adversarial images too, for `load_verdict`: as `.json`, or else as safetensors."""
+        result: dict[str, Any] = {"verdict": self.to_stored()}
+        tensors = {}
+        for name, verdict in {"adversarial": self, "base_adversarial": self.undefended}.items():
+            if verdict and verdict.adversarial is not None:
+                tensors[name] = verdict.adversarial.cpu().contiguous()
+        if self.undefended:
+            result["undefended"] = {"verdict": self.undefended.to_stored()}
+        if Path(file).suffix == ".json":
+            result["tensors"], tensors = base64.b64encode(safetensors.torch.save(tensors)).decode(), {}
+        write_record(Path(file), Record("verdict", result), tensors)
 
     @property
     def per_image(self) -> Tensor:
@@ -103,11 +165,13 @@ class Verdict:
         import pandas
 
         gains = self.difference() if self.undefended else {}
-        rows = {
+        rows: dict[str, dict[str, Any]] = {
             name: {"accuracy": found.value, "low": found.low, "high": found.high}
             | ({"gain": gain.value, "gain_low": gain.low, "gain_high": gain.high} if (gain := gains.get(name)) else {})
-            for name, found in self.estimates.items()
+            for name, found in (self.estimates | self.extras).items()
         }
+        if self.unreliable:
+            rows["robust"] = {**rows["robust"], "note": "unreliable"}
         return pandas.DataFrame.from_dict(rows, orient="index").rename_axis("threat")
 
     @property
@@ -121,13 +185,32 @@ class Verdict:
         for name, found in {"clean": self.clean, **self.threats, "robust": self.robust}.items():
             gain = f"  {gains[name].in_points()} over the base" if name in gains else ""
             lines.append(f"  {name:9}{'skipped: ' * isinstance(found, str)}{found!s:21}{gain}".rstrip())
-        return "\n".join(lines + [f"  ! {warning}" for warning in self.warnings])
+        lines[-1] += "  UNRELIABLE" * bool(self.unreliable)
+        lines += [f"  {name:8} {found}" for name, found in self.extras.items()]
+        lines += [f"  {self.method}"] * bool(self.method)
+        return "\n".join(lines + [f"  ! {warning}" for warning in self._notes])
+
+    @property
+    def method(self) -> str:
+        """How the white-box figure was reached, in a sentence or two."""
+        source = f"Gradients: {self.approximation}. " if self.approximation else ""
+        more = (
+            ""
+            if self.remaining is None
+            else f"A longer attack would take about {100 * self.remaining:.1f} points more."
+        )
+        return (source + more).strip()
+
+    @property
+    def _notes(self) -> list[str]:
+        return [*self.warnings, *([f"Unreliable: {self.unreliable}"] if self.unreliable else [])]
 
     def _repr_html_(self) -> str:
         from html import escape
 
-        warnings = "".join(f"<li>{escape(warning)}</li>" for warning in self.warnings)
-        return f"<p><b>{self.title}</b></p>{self.table.to_html(float_format='{:.1%}'.format)}<ul>{warnings}</ul>"
+        warnings = "".join(f"<li>{escape(warning)}</li>" for warning in self._notes)
+        table = self.table.to_html(float_format="{:.1%}".format, na_rep="")
+        return f"<p><b>{self.title}</b></p>{table}<p>{escape(self.method)}</p><ul>{warnings}</ul>"
 
     def to_stored(self) -> dict[str, Any]:
         """Plain data, without the images or the base's verdict."""
@@ -153,5 +236,22 @@ class Verdict:
             "attacks": [AttackResult(**held | {"accuracy": estimate(held["accuracy"])}) for held in stored["attacks"]],
             "curve": [(eps, estimate(held)) for eps, held in stored["curve"]],
             "resubmitted": {int(tries): estimate(held) for tries, held in stored["resubmitted"].items()},
+            "labels": tuple(stored.get("labels", ())),
         }
+        rebuilt |= {name: estimate(stored[name]) for name in ("evading", "targeted", "certified") if stored.get(name)}
         return cls(**stored | rebuilt)
+
+
+def load_verdict(file: str | os.PathLike[str]) -> Verdict:
+    """The verdict in a file from `Verdict.save` or `robustnets evaluate`."""
+    record, tensors = read_record(Path(file))
+    if record.kind != "verdict":
+        raise InputError(f"{file} holds a {record.kind}, not a verdict")
+    held = record.result
+    tensors = safetensors.torch.load(base64.b64decode(held["tensors"])) if "tensors" in held else tensors
+    verdict = Verdict.from_stored(held["verdict"] | {"adversarial": tensors.get("adversarial")})
+    if "undefended" in held:
+        base = Verdict.from_stored(held["undefended"]["verdict"] | {"adversarial": tensors.get("base_adversarial")})
+        verdict = replace(verdict, undefended=base)
+    outdated = ["An older revision of the evaluator gave this verdict; run it again."] * record.outdated
+    return replace(verdict, warnings=[*outdated, *verdict.warnings])

@@ -42,13 +42,16 @@ class Normalized(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         """Pass on what the network offers to the evaluator, with the normalisation in front."""
-        if name not in ("predict", "member", "members", "base", "freeze", "with_seed"):
+        if name not in ("predict", "member", "base", "freeze", "with_seed"):
             return super().__getattr__(name)
         offered = getattr(self.module, name)
+        if name == "base":
+            return self._around(offered)
+        if isinstance(offered, nn.Module) or not callable(offered):  # a layer or a flag of that name offers nothing
+            return None
         if name in ("predict", "member"):
             return lambda images: offered(self.normalize(images))
-        if name == "with_seed":
-            return lambda seed: Normalized(offered(seed), **self.statistics)
-        if name == "freeze":
-            return update_wrapper(lambda seed: Normalized(offered(seed), **self.statistics), offered)
-        return Normalized(offered, **self.statistics) if isinstance(offered, nn.Module) else offered
+        return update_wrapper(lambda seed: self._around(offered(seed)), offered)
+
+    def _around(self, offered: object) -> "Normalized | None":
+        return Normalized(offered, **self.statistics) if isinstance(offered, nn.Module) else None

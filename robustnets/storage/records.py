@@ -24,7 +24,7 @@ REVISIONS = {
     "comparison": 1,
     "variance": 1,
     "defense": 1,
-    "verdict": 2,
+    "verdict": 3,
 }
 """Raise a kind's revision when the same settings would give another result. Nothing older is then reused."""
 FOLDERS = {

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from robustnets.attacks.table import ATTACKS, GROUPS, resolve
+from robustnets.attacks.table import ALIASES, ATTACKS, resolve
 from robustnets.composition import TARGET, Target, compose, preset_names, register, values_of
 from robustnets.errors import InputError, require_choice
 from robustnets.quantities import Checked
@@ -67,7 +67,7 @@ def composed(overrides: list[str]) -> "DictConfig":
         group, _, name = (part.strip("'\"") for part in override.partition("="))
         if group == "attack" and name not in preset_names(group):  # every attack's name is a preset
             resolve(name, "linf")
-            require_choice(group, name, [*preset_names(group), *ATTACKS, *GROUPS])
+            require_choice(group, name, [*preset_names(group), *ATTACKS, *ALIASES])
             register(name, {"defaults": ["strong", "_self_"], "names": [name]}, group)
         elif preset_names(group) and (name != "null" or group not in ("experiment", "launcher")):
             require_choice(group, name, preset_names(group))

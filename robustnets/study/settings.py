@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from robustnets.data.settings import DataSettings, Name
 from robustnets.distribution.settings import LawSettings
 from robustnets.errors import InputError
-from robustnets.evaluation.request import make_request
+from robustnets.evaluation.request import Request
 from robustnets.models.settings import ModelSettings
 from robustnets.quantities import Checked, Count, Number, Share, Whole
 from robustnets.storage.locating import find_checkpoints
@@ -179,7 +179,9 @@ class AttackSettings(Checked):
     @model_validator(mode="after")
     def _runnable(self) -> Self:
         try:
-            make_request(**self.request)
+            Request.parse({k: v for k, v in self.request.items() if k != "attacks"}).check_names(
+                self.names, bool(self.method)
+            )
         except InputError as error:
             raise ValueError(
                 f"attack.eps={self.eps:g}: {error}" if "eps" in str(error) and not self.curve else f"attack: {error}"

@@ -11,7 +11,6 @@ from robustnets.attacks.table import ATTACKS
 from robustnets.data import seen
 from robustnets.evaluation.estimates import Estimate
 from robustnets.evaluation.evaluate import evaluate, score
-from robustnets.evaluation.request import make_request
 from robustnets.evaluation.verdict import Verdict
 from robustnets.reports.results import Result
 from robustnets.storage.atomic import write_atomic
@@ -93,11 +92,11 @@ def verdict_step(
             write_record(path, finish(result))
 
     def seconds() -> float:
-        request = make_request(**attack.request)
+        request = attack
         defended = lineage["defense"]["name"] != "none"
         members = lineage["defense"].get("members", 1)
         passes = 0.0  # forward and backward, for an image; a query is about a third of one
-        for name in request.attacks:
+        for name in request.names:
             if name in ATTACKS and ATTACKS[name].kind == "query":
                 passes += ("query" in request.threats) * request.queries * members / 6
             else:
