@@ -9,7 +9,7 @@ defaults:
   - replicates: both
   - law: layer
   - defense: plain
-  - attack: standard
+  - attack: null
   - logger: csv
   - experiment: null
   - launcher: null

@@ -14,6 +14,7 @@ import robustnets as rn
 from robustnets.cli.sweeps import checked_jobs
 from robustnets.composition import CONF, preset_names
 from robustnets.storage import records
+from robustnets.study import verdicts
 from robustnets.study.workers import worker_devices
 
 ROOT = Path(__file__).parents[1]
@@ -138,6 +139,22 @@ def test_a_sweep_shares_its_work_and_makes_one_table(cli, tmp_path):
     cli("report out=runs/demo")
     assert len((tmp_path / "runs/demo/tables/verdicts.csv").read_text().splitlines()) == 7
     assert (tmp_path / "runs/demo/figures/verdicts.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_large_verdict_is_shared_out_in_parts_and_equals_one_call(cli, tmp_path, monkeypatch, replicates, digits):
+    monkeypatch.setattr("robustnets.evaluation.parts._MOST_IMAGES", 10)
+    judge = f"evaluate data=digits checkpoint={replicates[2]} attack=fgsm attack.images=30 attack.clean_images=30"
+    assert "Compute: 1 part of a verdict" in cli(f"{judge} attack.part=1")
+    assert "parts 0 to 2" in cli(f"{judge} attack.part=3", status=2)
+    (part,) = tmp_path.glob("runs/parts/*.safetensors")
+    took = rn.load_verdict(part).seconds
+    calls = []
+    monkeypatch.setattr(verdicts, "evaluate", lambda *given, **more: calls.append(more) or rn.evaluate(*given, **more))
+    cli(judge)
+    stored = rn.load_verdict(next(tmp_path.glob("runs/verdicts/*.json")))
+    direct = rn.evaluate(rn.load_model(replicates[2]), digits.test.images[:30], digits.test.labels[:30], attacks="fgsm")
+    assert [call["part"] for call in calls] == [0, 2] and stored.seconds > took and not part.exists()
+    assert stored.robust == direct.robust
 
 
 def test_saved_adversarial_images_give_the_recorded_score(cli, tmp_path):

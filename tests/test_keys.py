@@ -36,6 +36,7 @@ CANNOT_MATTER = {
     "dry_run": True,
     "replicates.workers": 2,
     "attack.save": True,
+    "attack.part": 0,
     "logger.name": "wandb",
     "logger.project": "other",
     "logger.group": "other",
@@ -74,6 +75,7 @@ CASES = {
     "defense.clean_images": (TUNED, 7),
     "attack.names": ({}, ["pgd"]),
     "attack.method": ({}, Still()),
+    "attack.approximation": ({}, OwnNet()),
     "attack.threats": ({}, ["whitebox"]),
     "attack.surrogate": (FILE, "b.pt"),
 }

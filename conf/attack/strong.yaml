@@ -1,4 +1,2 @@
-# The attacks that decide a verdict, under every threat, as rn.evaluate runs them.
-names: [adaptive, adaptive_query, square]
-steps: 20
-queries: 1000
+# The default attacks under every threat, the query threat too.
+threats: [query, transfer, graybox, whitebox]

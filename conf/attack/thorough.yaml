@@ -1,3 +1,2 @@
-# For a figure to publish: the strong attacks, and a white-box one with about eight times the gradients.
+# The same as strong, as the adaptive attack runs until it has converged.
 defaults: [strong, _self_]
-names: [adaptive, adaptive_long, adaptive_query, square]

@@ -1,4 +1,3 @@
 # The quickest sound verdict.
-defaults: [strong, _self_]
 names: [adaptive]
 threats: [whitebox]

@@ -2,6 +2,7 @@
 # The whole study on scikit-learn's digits, offline, in about a minute.
 defaults:
   - override /data: digits
+  - override /attack: standard
 
 out: runs/demo
 model:

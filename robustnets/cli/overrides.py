@@ -47,7 +47,9 @@ def tidied(overrides: list[str], sweep: bool) -> list[str]:
     """Quote paths that Hydra's grammar would trip on, let the last of a key win, and let a target take any argument."""
     last = {key_of(override): _with_quoted_path(override, sweep) for override in overrides}
     owners = [key.removesuffix(f".{TARGET}") for key in last if key.endswith(f".{TARGET}")]
-    owners += [f"{group}.{setting}" for group, setting in OBJECTS.items()] + ["model"] * ("model=custom" in overrides)
+    owners += [f"{group}.{setting}" for group, settings in OBJECTS.items() for setting in settings] + ["model"] * (
+        "model=custom" in overrides
+    )
     is_open = tuple(f"{owner}." for owner in owners)
     return [
         f"++{text.lstrip('+')}" if key.startswith(is_open) and text[0] != "~" else text for key, text in last.items()

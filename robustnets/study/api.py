@@ -122,7 +122,8 @@ def judge(model: AnyModel = None, data: AnyData = None, **settings: Any) -> Verd
 
     For a defense, its base's verdict is `undefended`.
     """
-    return _done("evaluate", model, data, settings).steps[-1].load().verdict
+    last = _done("evaluate", model, data, settings).steps[-1]
+    return last.load() if last.is_part else last.load().verdict
 
 
 @takes(Settings)

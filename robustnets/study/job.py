@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from robustnets.attacks.table import ALIASES, ATTACKS, resolve
 from robustnets.composition import TARGET, Target, compose, preset_names, register, values_of
 from robustnets.errors import InputError, require_choice
+from robustnets.evaluation.request import THREATS
 from robustnets.quantities import Checked
 from robustnets.study.settings import BUILT_IN, Settings
 
@@ -24,8 +25,8 @@ VERBS = {
     "study": "all of these, ending in one HTML report",
     "report": "gather whatever is finished under out into tables and that report",
 }
-OBJECTS = {"recipe": "objective", "defense": "source", "attack": "method"}
-"""In each group, the setting that takes a user's object."""
+OBJECTS = {"recipe": {"objective"}, "defense": {"source"}, "attack": {"method", "approximation"}}
+"""In each group, the settings that take a user's object."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Job:
             raise InputError("data.root must be set: it is the folder of your images")
         if settings.replicates.index is not None and verb not in ("train", "report"):
             raise InputError(f"replicates.index is for train; {verb} needs all the replicates")
+        if settings.attack.part is not None and verb not in ("evaluate", "report"):
+            raise InputError(f"attack.part is for evaluate; {verb} needs all the parts")
         if settings.checkpoint and verb in ("train", "study"):
             raise InputError(f"{verb} trains its own replicates; checkpoint is for fit, defend and evaluate")
         if settings.against and not (verb == "fit" and settings.checkpoint):
@@ -68,7 +71,7 @@ def composed(overrides: list[str]) -> "DictConfig":
         if group == "attack" and name not in preset_names(group):  # every attack's name is a preset
             resolve(name, "linf")
             require_choice(group, name, [*preset_names(group), *ATTACKS, *ALIASES])
-            register(name, {"defaults": ["strong", "_self_"], "names": [name]}, group)
+            register(name, {"names": [name]}, group)
         elif preset_names(group) and (name != "null" or group not in ("experiment", "launcher")):
             require_choice(group, name, preset_names(group))
     return compose("config", overrides)
@@ -128,7 +131,7 @@ def job_from_values(
             own.setdefault(group, Target(group, theirs))
             chosen[group] = {key: value for key, value in chosen[group].items() if key in kept}
             targets[group] = theirs | chosen[group]
-    for group, setting in OBJECTS.items():
+    for group, setting in ((group, setting) for group, settings in OBJECTS.items() for setting in settings):
         if isinstance(written := chosen[group].get(setting), dict | list):
             targets[f"{group}.{setting}"] = written
             chosen[group][setting] = _made(written, f"{group}.{setting}")
@@ -147,6 +150,8 @@ def _in_effect(verb: str, values: dict[str, Any], given: Collection[str]) -> dic
                 for key, value in values.get(group, {}).items()
                 if f"{group}.{key}" in given or key not in usual or value != usual[key]
             }
+    if verb == "study":  # its claims need the figure under each
+        chosen["attack"]["threats"] = chosen["attack"].get("threats") or THREATS
     # A checkpoint is judged as it is, and defended with laws of its own weights, unless the user says otherwise.
     if values.get("checkpoint") is not None:
         if verb == "evaluate" and not {name.partition(".")[0] for name in given} & {"defense", "law"}:

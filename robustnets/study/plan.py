@@ -17,7 +17,7 @@ from robustnets.study.keys import keyed
 from robustnets.study.laws import comparison_step, laws_step, variance_step
 from robustnets.study.replicates import replicate_step
 from robustnets.study.steps import Given, Step, with_inputs
-from robustnets.study.verdicts import Judged, verdict_step
+from robustnets.study.verdicts import verdict_step
 from robustnets.study.workspace import Network, Workspace
 from robustnets.tuning.search import candidates_for
 from robustnets.tuning.settings import TuningSettings
@@ -86,7 +86,7 @@ class _Planner:
         tried = [(one, self._retrained(base, one) if one.epochs else control) for one in candidates]
         return [tuning_step(space, lineage, defense, [(undefended, control), *tried], laws)]
 
-    def evaluate(self) -> Sequence[Step[Judged]]:
+    def evaluate(self) -> Sequence[Step[Any]]:
         defense, surrogate = self.settings.defense, self._surrogate()
         base = self._retrained(self._base, defense.control(replicate=isinstance(self._base, Step)))
         own: dict[str, Any] = {"name": "none"}
@@ -96,11 +96,12 @@ class _Planner:
             own = {"name": "saved", **model.settings}
             if defense.given_sources:  # they only serve to load it
                 own["source"] = keyed("defense", defense)["source"]
-        undefended = verdict_step(self.space, self._lineage | {"defense": own}, base, surrogate)
-        if defense.name == "none" or "source" in own:
-            return [undefended]
-        (built,) = self.defend()
-        return [undefended, verdict_step(self.space, built.settings, built, surrogate, undefended)]
+        verdicts = [verdict_step(self.space, self._lineage | {"defense": own}, base, surrogate)]
+        if defense.name != "none" and "source" not in own:
+            (built,) = self.defend()
+            verdicts.append(verdict_step(self.space, built.settings, built, surrogate, verdicts[0][0]))
+        part = self.settings.attack.part
+        return [whole if part is None or not parts or whole.done else parts[part] for whole, parts in verdicts]
 
     def _once(self, step: Step[Any]) -> Step[Any]:
         """A step that two others need is the same object in both."""
@@ -144,7 +145,7 @@ class _Planner:
     def _surrogate(self) -> Network | None:
         """An independently trained network: another seed replicate, or failing that a bootstrap one."""
         settings = self.settings
-        if "transfer" not in settings.attack.threats:
+        if "transfer" not in (settings.attack.threats or ["transfer"]):
             return None
         if settings.attack.surrogate or settings.checkpoint:
             return next(map(self.space.given, settings.attack.surrogate), None)

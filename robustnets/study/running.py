@@ -16,7 +16,7 @@ from robustnets.study.steps import Step, run_steps
 from robustnets.study.workers import train_in_parallel, worker_devices
 from robustnets.study.workspace import Workspace
 
-_NOUNS = {"laws": "set{} of laws", "retrained": "retrained network{}"}
+_NOUNS = {"laws": "set{} of laws", "retrained": "retrained network{}", "part": "part{} of a verdict"}
 
 
 class Plan:
@@ -46,15 +46,15 @@ class Plan:
         if missing and len(worker_devices(settings)) > 1:
             train_in_parallel(self.job, partial(_train, announce, True), partial(_train, announce, False))
         self._run(self.steps, announce)
-        results = [Result(step.path, step.record) for step in self.steps]
+        results = [Result(step.path, step.record) for step in self.steps if not step.is_part]
         if verb in ("study", "report"):
             everything = read_results(settings.out)
             write_report(everything, settings.out, for_paper=verb == "report")
             results = results or everything
-        if settings.logger.name == "wandb" and verb != "train":
+        if settings.logger.name == "wandb" and verb != "train" and results:
             from robustnets.reports.tracking import log_results
 
-            config = settings.model_dump(mode="json", exclude={group: {own} for group, own in OBJECTS.items()})
+            config = settings.model_dump(mode="json", exclude=OBJECTS)
             log_results(settings.logger, settings.out, verb, results, config)
         return results
 
@@ -69,7 +69,9 @@ def plan_text(steps: Iterable[Step[Any]]) -> str:
     steps, lines = list(steps), []
     for heading, done in (("Reuse", True), ("Compute", False)):
         # Reading a record verifies it, so a damaged file is named before any work.
-        kinds = Counter(step.kind for step in steps if step.done == done and (not done or step.record))
+        kinds = Counter(
+            "part" if step.is_part else step.kind for step in steps if step.done == done and (not done or step.record)
+        )
         counts = [f"{count} {_NOUNS.get(kind, kind + '{}').format('s' * (count > 1))}" for kind, count in kinds.items()]
         lines.append(f"{heading}: {', '.join(counts) or 'nothing'}")
     return "\n".join([*lines, *reasons(steps)])

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from robustnets.data.settings import DataSettings, Name
 from robustnets.distribution.settings import LawSettings
 from robustnets.errors import InputError
-from robustnets.evaluation.request import Request
+from robustnets.evaluation.request import DEFAULT_ATTACKS, Request
 from robustnets.models.settings import ModelSettings
 from robustnets.quantities import Checked, Count, Number, Share, Whole
 from robustnets.storage.locating import find_checkpoints
@@ -123,69 +123,46 @@ class DefenseSettings(TuningSettings):
         return self
 
 
-class AttackSettings(Checked):
-    names: Annotated[list[str], Listed] = [
-        "adaptive",
-        "fgsm",
-        "pgd",
-        "eotpgd",
-        "apgd",
-        "cw",
-        "adaptive_query",
-        "square",
-    ]
-    """The attacks to run."""
+class AttackSettings(Request):
+    names: Annotated[list[str], Listed] | None = None
+    """The attacks to run. By default the adaptive attack, and two query attacks where that threat is asked for."""
     method: Callable[..., Any] | None = None
     """Your own attack, which runs beside those."""
-    threats: Annotated[list[str], Listed] = ["query", "transfer", "graybox", "whitebox"]
-    """What the attacker may know."""
-    eps: Number = 8 / 255
-    """The ball's radius."""
-    norm: Annotated[Literal["linf", "l2"], BeforeValidator(lambda norm: str(norm).lower())] = "linf"
-    """The ball's norm."""
+    approximation: Callable[..., Any] | None = None
+    """A differentiable classifier of your own, whose gradients may stand in for the model's (BPDA)."""
     images: Count = 200
     """How many test images are attacked."""
     clean_images: Count = 5000
     """The most test images on which a defense's clean cost is measured."""
-    seed: Whole = 0
-    """Of attacks and scoring; it never retrains."""
-    steps: Annotated[Count, Field(le=100_000)] = 10
-    """Of the attacks of torchattacks."""
-    queries: Annotated[Count, Field(ge=2, le=1_000_000)] = 300
-    """Each query attack's budget for an image."""
-    draws: Count | None = None
-    """Fresh answers that score an image."""
-    curve: Annotated[list[Number], Listed] = []
-    """Further values of eps."""
-    resubmit: Annotated[list[Count], Listed] = []
-    """Numbers of times that the attacker may send an image."""
     surrogate: Files = Field(None, validate_default=True)
     """A checkpoint for the transfer threat; by default another seed replicate."""
-    keep_mode: bool = False
-    """Evaluate in train mode, apart from BatchNorm, for dropout defenses."""
-    batch_size: Count | None = None
-    """Images in a call; lower it if memory runs out."""
+    part: Whole | None = None
+    """Judge just this part of the images, for launchers. A part has up to 1,000."""
     save: bool = False
     """Also save the adversarial images."""
 
     @property
     def request(self) -> dict[str, Any]:
         """The arguments of `evaluate` that say what to do."""
-        shared = self.model_dump(
-            include={"eps", "norm", "seed", "threats", "steps", "queries", "draws", "curve", "resubmit"}
-        )
-        return shared | {"attacks": [*self.names, *filter(None, [self.method])]}
+        attacks: list[Any] | None = self.names
+        if self.method is not None:
+            attacks = [*(self._usual_names if self.names is None else self.names), self.method]
+        shared = {name: getattr(self, name) for name in Request.model_fields}
+        return shared | {"attacks": attacks, "approximation": self.approximation}
+
+    @property
+    def asks_for_queries(self) -> bool:
+        return self.queries is not None if self.threats is None else "query" in self.threats
+
+    @property
+    def _usual_names(self) -> tuple[str, ...]:
+        return DEFAULT_ATTACKS if self.asks_for_queries else DEFAULT_ATTACKS[:1]
 
     @model_validator(mode="after")
     def _runnable(self) -> Self:
-        try:
-            Request.parse({k: v for k, v in self.request.items() if k != "attacks"}).check_names(
-                self.names, bool(self.method)
-            )
-        except InputError as error:
-            raise ValueError(
-                f"attack.eps={self.eps:g}: {error}" if "eps" in str(error) and not self.curve else f"attack: {error}"
-            ) from None
+        if isinstance(self.method, type):
+            raise ValueError(f"attack.method takes an object, not its class: write {self.method.__name__}(...)")
+        self.check_names(self.names, others=self.method is not None)
         return self
 
 

@@ -48,6 +48,8 @@ class Step(Generic[Value]):
     """A rough estimate of how long `make` takes."""
     with_images: bool = False
     """Whether a verdict's adversarial images must be beside it."""
+    is_part: bool = False
+    """Whether it is a part of a verdict, which is kept with its images only until the whole is written."""
     _record: Record | None = field(default=None, init=False)
 
     def load(self) -> Value:
@@ -88,8 +90,9 @@ class Step(Generic[Value]):
         return self._file(key_of(self.kind, self.settings, self._digests))
 
     def _file(self, key: str) -> Path:
-        ending = ".json" if self.kind in ("comparison", "variance", "verdict") else ".safetensors"
-        return self.out / FOLDERS[self.kind] / f"{re.sub(r'[^A-Za-z0-9_]+', '-', self.label)[:80]}-{key}{ending}"
+        is_plain = self.kind in ("comparison", "variance", "verdict") and not self.is_part
+        folder, ending = "parts" if self.is_part else FOLDERS[self.kind], ".json" if is_plain else ".safetensors"
+        return self.out / folder / f"{re.sub(r'[^A-Za-z0-9_]+', '-', self.label)[:80]}-{key}{ending}"
 
     @cached_property
     def identity(self) -> str:

@@ -1,24 +1,33 @@
-"""The step that attacks a model."""
+"""The step that attacks a model. A large verdict is stored in parts, so that it resumes and can be shared out."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
+from torch import nn
 
-from robustnets.attacks.table import ATTACKS
 from robustnets.data import seen
+from robustnets.data.dataset import Split
+from robustnets.errors import InputError
 from robustnets.evaluation.estimates import Estimate
 from robustnets.evaluation.evaluate import evaluate, score
-from robustnets.evaluation.verdict import Verdict
+from robustnets.evaluation.parts import parts_of
+from robustnets.evaluation.request import DEFAULT_ATTACKS
+from robustnets.evaluation.verdict import Verdict, load_verdict
 from robustnets.reports.results import Result
 from robustnets.storage.atomic import write_atomic
 from robustnets.storage.records import read_header, read_record, write_record
 from robustnets.study.keys import keyed
 from robustnets.study.replicates import sound_base
+from robustnets.study.settings import AttackSettings
 from robustnets.study.steps import Finish, Given, Step
 from robustnets.study.workspace import Network, Workspace, given_images
+
+_CLEAN_DRAWS = 2  # for each image: with thousands of images, the draws add little variance
+# For the estimate of time: passes forward and backward for an image, as the adaptive attack takes them.
+_PASSES_DETERMINISTIC, _PASSES_RANDOM, _PASSES_A_FURTHER_SOURCE, _QUERIES_A_PASS = 60, 300, 40, 6
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,10 @@ class Judged:
     clean: Estimate
     """Accuracy on more images than were attacked."""
 
+    @property
+    def recorded(self) -> dict[str, Any]:
+        return {"verdict": self.verdict.to_stored(), "clean": asdict(self.clean)}
+
 
 def verdict_step(
     space: Workspace,
@@ -34,95 +47,112 @@ def verdict_step(
     subject: Network,
     surrogate: Network | None,
     base: Step[Judged] | None = None,
-) -> Step[Judged]:
-    """`base` is the undefended network's verdict, which the report pairs with this one."""
+) -> tuple[Step[Judged], list[Step[Verdict]]]:
+    """The verdict, and its parts. `base` is the undefended network's verdict, which the report pairs with this one."""
     attack = space.settings.attack
     available = space.data.to_judge(attack.images, tuned=_was_tuned(space))
     attacked, unattacked = available[: attack.images], available[: max(attack.clean_images, attack.images)]
+    count = len(parts_of(attacked.images))
+    if (attack.part or 0) >= count:
+        raise InputError(f"attack.part={attack.part}: {len(attacked)} images make the parts 0 to {count - 1}")
     if space.settings.checkpoint:
         seen.refuse_seen(space.checkpoints[0].load(), unattacked.images, unattacked.labels)
 
-    def make(path: Path, finish: Finish) -> None:
-        model = sound_base(subject).train(attack.keep_mode)
-        for module in model.modules():  # dropout is what keep_mode is for; batch statistics would spoil the model
-            if getattr(module, "track_running_stats", False):
-                module.eval()
-        other = surrogate.load() if surrogate and surrogate.is_sound else None
-        options: dict[str, Any] = {"keep_mode": attack.keep_mode, "batch_size": attack.batch_size}
-        # A saved defense is the only file that brings its base along.
-        alone = isinstance(subject, Given) and base is None
-        verdict = evaluate(
-            model,
+    def judged(part: int) -> Verdict:
+        return evaluate(
+            _in_mode(sound_base(subject), attack.keep_mode),
             attacked.images,
             attacked.labels,
-            surrogate=other,
-            judge_base=alone,
+            surrogate=surrogate.load() if surrogate and surrogate.is_sound else None,
+            judge_base=isinstance(subject, Given) and base is None,  # a saved defense brings its base along
+            part=part,
             progress=space.job.progress,
             **attack.request,
-            **options,
         )
-        if verdict.undefended:  # its base was scored on the attacked images alone, and the two are paired
-            clean = verdict.clean
-        else:
-            clean = score(model, unattacked.images, unattacked.labels, attack.seed, draws=2, **options)
-        result: dict[str, Any] = {
-            "verdict": verdict.to_stored(),
-            "clean": asdict(clean),
-            "images": {"split": "test", "first": 0, "count": len(attacked)},
-        }
+
+    def make(path: Path, finish: Finish) -> None:
+        for part in parts:
+            part.run({}, wait=True)
+        verdict = Verdict.joined([part.load() for part in parts]) if parts else judged(0)
+        if attack.save:
+            _save_images(path.with_suffix(".safetensors"), verdict, attacked)
+        if not path.exists():  # a verdict that only lacked its images stays as it was
+            write_record(path, finish(result_of(verdict)))
+        for part in parts:
+            part.path.unlink(missing_ok=True)
+
+    def result_of(verdict: Verdict) -> dict[str, Any]:
+        result: dict[str, Any] = {"images": {"split": "test", "first": 0, "count": len(attacked)}}
         if isinstance(subject, Step) and (rows := subject.record.result.get("tuning")):
             result["chosen"] = next(row["settings"] for row in rows if row["chosen"])
+        if verdict.undefended:  # its base was scored on the attacked images alone, and the two are paired
+            result["undefended"] = Judged(verdict.undefended, verdict.undefended.clean).recorded
+            return result | Judged(verdict, verdict.clean).recorded
         if base:
-            result["undefended"] = {key: base.record.result[key] for key in ("verdict", "clean")}
-            result["base_defense"] = base.settings["defense"]
-        elif verdict.undefended:
-            result["undefended"] = {
-                "verdict": verdict.undefended.to_stored(),
-                "clean": asdict(verdict.undefended.clean),
-            }
-        if attack.save and verdict.adversarial is not None:
-            tensors = {
-                "adversarial": verdict.adversarial.cpu(),
-                "labels": attacked.labels.clone(),
-                "rows": torch.arange(len(attacked)),
-            }
-            notes = {"seed": str(verdict.seed), "draws": str(verdict.draws), "robust": repr(verdict.robust.value)}
-            write_atomic(path.with_suffix(".safetensors"), safetensors.torch.save(tensors, notes))
-        if not path.exists():  # a verdict that only lacked its images stays as it was
-            write_record(path, finish(result))
+            result |= {"undefended": base.load().recorded, "base_defense": base.settings["defense"]}
+        options = attack.model_dump(include={"seed", "keep_mode", "batch_size", "use_predict", "reject"})
+        model = _in_mode(subject.load(), attack.keep_mode)
+        clean = score(model, unattacked.images, unattacked.labels, draws=_CLEAN_DRAWS, **options)
+        return result | Judged(verdict, clean).recorded
 
     def seconds() -> float:
-        request = attack
-        defended = lineage["defense"]["name"] != "none"
         members = lineage["defense"].get("members", 1)
-        passes = 0.0  # forward and backward, for an image; a query is about a third of one
-        for name in request.names:
-            if name in ATTACKS and ATTACKS[name].kind == "query":
-                passes += ("query" in request.threats) * request.queries * members / 6
-            else:
-                sources = len(set(request.threats) - {"query"})
-                passes += sources * members * (1.5 * request.steps + 10 * defended)
         each = space.pass_seconds(subject.load()) / members if isinstance(subject, Given) else space.seconds_per_image
-        return each * (passes * len(attacked) * (1 + len(request.curve)) + members * len(unattacked) / 2)
+        return each * (_passes(attack, members) * len(attacked) + members * len(unattacked) / 2)
 
-    recorded = (
-        {"data": {"name": space.data.name}} | lineage | {"attack": keyed("attack", attack, ("surrogate", "save"))}
-    )
-    inputs = {"model": subject, "images": given_images(unattacked), "surrogate": surrogate, "undefended": base}
+    asked = keyed("attack", attack, without=("surrogate", "save", "part")) | {"eps": attack.radius}
+    inputs = {"model": subject, "images": given_images(unattacked)} | ({"surrogate": surrogate} if surrogate else {})
     name = lineage["defense"]["name"].replace("none", "checkpoint" if "checkpoint" in lineage else "undefended")
-    label = f"{lineage['model']['name']} {name} verdict"
-    present = {name: source for name, source in inputs.items() if source}
-    return Step(
+    whole = Step(
         kind="verdict",
-        label=label,
+        label=f"{lineage['model']['name']} {name} verdict",
         out=space.settings.out,
-        settings=recorded,
-        inputs=present,
+        settings={"data": {"name": space.data.name}} | lineage | {"attack": asked},
+        inputs={**inputs, **({"undefended": base} if base else {})},
         make=make,
         read=_read,
         seconds=seconds,
         with_images=attack.save,
     )
+
+    def part_step(part: int) -> Step[Verdict]:
+        def make(path: Path, finish: Finish) -> None:
+            verdict = judged(part)
+            assert verdict.adversarial is not None
+            result = {"verdict": verdict.to_stored()}
+            result |= {"undefended": {"verdict": verdict.undefended.to_stored()}} if verdict.undefended else {}
+            write_record(path, finish(result), {"adversarial": verdict.adversarial})
+
+        changes: dict[str, Any] = {"label": f"{whole.label} part {part}", "settings": whole.settings | {"part": part}}
+        changes |= {"inputs": inputs, "make": make, "read": load_verdict, "seconds": lambda: seconds() / count}
+        return replace(whole, **changes, with_images=False, is_part=True)  # type: ignore[return-value]
+
+    parts = [part_step(part) for part in range(count)] if count > 1 else []
+    return whole, parts
+
+
+def _in_mode(model: nn.Module, keep_mode: bool) -> nn.Module:
+    """A file holds no mode. Dropout is what `keep_mode` is for, and batch statistics would spoil the model."""
+    for module in model.modules() if keep_mode else ():
+        module.train(not getattr(module, "track_running_stats", False))
+    return model
+
+
+def _save_images(path: Path, verdict: Verdict, attacked: Split) -> None:
+    assert verdict.adversarial is not None
+    images, rows = verdict.adversarial.cpu().contiguous(), torch.arange(len(attacked))
+    notes = {"seed": str(verdict.seed), "draws": str(verdict.draws), "robust": repr(verdict.robust.value)}
+    tensors = {"adversarial": images, "labels": attacked.labels.clone(), "rows": rows}
+    write_atomic(path, safetensors.torch.save(tensors, notes))
+
+
+def _passes(attack: AttackSettings, members: int) -> float:
+    sources = 3 if attack.threats is None else len(set(attack.threats) - {"query"})
+    first = _PASSES_RANDOM if members > 1 else _PASSES_DETERMINISTIC
+    gradients = (first + (sources - 1) * _PASSES_A_FURTHER_SOURCE) * bool(sources)
+    gradients += sources * members * attack.steps * len(set(attack.names or ()) - set(DEFAULT_ATTACKS))
+    queries = attack.asks_for_queries * attack.query_budget * members
+    return (gradients + queries / _QUERIES_A_PASS) * (1 + len(attack.curve))
 
 
 def _read(path: Path) -> Judged:
