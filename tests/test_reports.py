@@ -176,3 +176,16 @@ def test_a_users_own_objects_are_named(tmp_path):
     page = write_report(read_results(tmp_path), tmp_path).read_text("utf-8")
     assert "cnn (pics, Focal)" in page and "redrawn, Blur(radius=2)" in page
     assert "It needs a verdict on a defense." in page  # the claims are about redrawn weights alone
+
+
+def test_an_unreliable_headline_is_marked_wherever_it_appears(tmp_path):
+    doubts = {"unreliable": "no gradient", "approximation": "identity", "evading": asdict(estimate_accuracy([1, 0]))}
+    store_verdict(tmp_path, 700, {}, doubts)
+    row = rn.load_results(tmp_path).iloc[0]
+    assert (row["unreliable"], row["approximation"], row["evading"]) == ("no gradient", "identity", 0.5)
+    for name in ("verdicts", "cnn-pics-verdict-1"):
+        (marked,) = (row for row in exported(tmp_path, name) if row["notes"])
+        assert "0.7" in marked.values() and "identity" in marked["notes"]
+        latex = (tmp_path / "tables" / f"{name}.tex").read_text()
+        assert "unreliable: no gradient" in latex and r"50.0\%" in latex
+    assert "It needs a verdict on a defense." in (tmp_path / "report.html").read_text("utf-8")

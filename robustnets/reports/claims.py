@@ -7,7 +7,7 @@ from robustnets.distribution.comparison import EQUIVALENT, MARGIN
 from robustnets.evaluation.estimates import Estimate, paired_difference
 from robustnets.quantities import format_eps
 from robustnets.reports.growth import MEASURES, trained, typical
-from robustnets.reports.naming import redraws_only, served
+from robustnets.reports.naming import is_trusted, redraws_only, served
 from robustnets.reports.results import Result
 from robustnets.reports.studies import Study, told_apart
 
@@ -29,7 +29,7 @@ class Claim:
 
 
 def claims(studies: Sequence[Study]) -> list[Claim]:
-    current = [replace(study, results=[one for one in study.results if not one.record.outdated]) for study in studies]
+    current = [replace(study, results=list(filter(is_trusted, study.results))) for study in studies]
     return [_grows(current), _close(current), _loses_target(current), _resists(current)]
 
 
@@ -168,7 +168,8 @@ def _by_threat(
     )
     return Claim(
         text,
-        f"{rule} Only defenses with no other randomness count. Figures are points gained on the base.",
+        f"{rule} Only defenses with no other randomness, and a reliable verdict, count. "
+        "Figures are points gained on the base.",
         conclusion,
         evidence or ["It needs a verdict on a defense."],
     )

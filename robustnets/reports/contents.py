@@ -6,7 +6,7 @@ from robustnets.reports import figures, tables
 from robustnets.reports.claims import claims
 from robustnets.reports.defenses import defense_table, frontier_charts, tuning_table
 from robustnets.reports.growth import MEASURES, growth_table, trained
-from robustnets.reports.naming import describe_base, describe_defense
+from robustnets.reports.naming import describe_base, describe_defense, is_trusted
 from robustnets.reports.page import Block
 from robustnets.reports.results import Result, of_kind
 from robustnets.reports.studies import Study, shown
@@ -68,7 +68,7 @@ def report_blocks(studies: Sequence[Study]) -> Iterator[Block]:
 
 def _defense_blocks(study: Study) -> Iterator[Block]:
     current = [result for result in study.verdicts if not result.record.outdated]
-    if charts := frontier_charts(current):
+    if charts := frontier_charts(list(filter(is_trusted, current))):
         text = "Up and to the right is better. The table gives each defense's gain on a base that was trained as long."
         table = defense_table(current)
         yield Block(

@@ -6,7 +6,7 @@ from itertools import product
 from robustnets.evaluation.request import THREATS
 from robustnets.quantities import format_eps
 from robustnets.reports.charts import Chart, Series
-from robustnets.reports.naming import describe_defense, describe_draws, short_name
+from robustnets.reports.naming import describe_defense, describe_draws, remarks, short_name
 from robustnets.reports.results import Result
 from robustnets.reports.studies import grouped, told_apart
 from robustnets.reports.tables import Difference, Percent, Table
@@ -36,7 +36,7 @@ def defense_table(verdicts: Sequence[Result]) -> Table:
         what, gains = row.pop("what"), result.verdict.difference() | {"clean": result.clean_change}
         for name in ("clean", *reversed(THREATS)):
             row[f"{name}, points"] = Difference(gain) if (gain := gains.get(name)) else None
-        rows.append(row | {"what": what})
+        rows.append(row | {"notes": "; ".join(remarks(result.verdict)) or None, "what": what})
     return rows
 
 

@@ -12,7 +12,7 @@ from robustnets.evaluation.estimates import Estimate
 from robustnets.evaluation.verdict import Verdict
 from robustnets.reports.charts import Chart, Series
 from robustnets.reports.growth import MEASURES, by_layer, trained
-from robustnets.reports.naming import short_name
+from robustnets.reports.naming import is_trusted, short_name, unreliability
 from robustnets.reports.results import Result
 from robustnets.reports.studies import Study, shown, swept, told_apart
 
@@ -83,7 +83,7 @@ def threat_chart(verdict: Verdict) -> Chart:
         Series.of_estimates(name, list(found), list(found.values()), "bars", colour)
         for colour, (name, found) in enumerate(sides.items())
     ]
-    return Chart("Accuracy by threat", "", _ACCURACY, series, (0, 100))
+    return Chart("Accuracy by threat", "", _marked(verdict), series, (0, 100))
 
 
 def curve_chart(verdict: Verdict) -> Chart:
@@ -92,7 +92,7 @@ def curve_chart(verdict: Verdict) -> Chart:
     return Chart(
         "Robust accuracy against eps",
         label,
-        _ACCURACY,
+        _marked(verdict),
         [Series.of_estimates("", [scale * eps for eps in radii], found, "curve", 0)],
         (0, 100),
     )
@@ -100,7 +100,7 @@ def curve_chart(verdict: Verdict) -> Chart:
 
 def sweep_chart(studies: Sequence[Study]) -> Chart | None:
     """Robust accuracy along the first numeric setting that varies, with a line for each value of the others."""
-    points = [(study, result) for study in studies for result in study.headline_verdicts if not result.older]
+    points = [(study, result) for study in studies for result in study.headline_verdicts if is_trusted(result)]
     keys = [key for key in swept(studies) if key != "defense.name"]
     if len({short_name(result) for _, result in points}) > 1:  # different defenses are no line
         return None
@@ -147,6 +147,11 @@ def growth_chart(studies: Sequence[Study], measure: str) -> Chart:
         MEASURES[measure],
         series,
     )
+
+
+def _marked(verdict: Verdict) -> str:
+    """On the axis, as an exported figure has no title."""
+    return _ACCURACY + " (unreliable)" * bool(unreliability(verdict))
 
 
 def _middles(edges: Sequence[float]) -> list[float]:

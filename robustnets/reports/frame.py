@@ -3,6 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any
 
+from robustnets.reports.naming import unreliability
 from robustnets.reports.results import Result, read_results
 from robustnets.reports.studies import studies_of
 
@@ -15,6 +16,7 @@ def load_results(out: str | os.PathLike[str]) -> "pandas.DataFrame":
 
     Rows stem from the same data, model and training only if they have the same `study`, and from the same code only
     if they have the same `revision` too. Then come each one's headline figures, and its settings by their dotted names.
+    Where a verdict's headline cannot be trusted, `unreliable` says why.
     """
     import pandas
 
@@ -37,7 +39,10 @@ def _headline(result: Result) -> dict[str, Any]:
         return {key: result.held[key] for key in keys if key in result.held}
     verdict = result.verdict
     gains = {f"{name}_gain": gain for name, gain in verdict.difference().items()} if verdict.undefended else {}
-    row: dict[str, Any] = {}
-    for name, found in (verdict.estimates | gains).items():
-        row |= {name: found.value, f"{name}_low": found.low, f"{name}_high": found.high}
+    extras = {name: getattr(verdict, name) for name in ("evading", "targeted", "certified")}
+    row: dict[str, Any] = {"unreliable": unreliability(verdict)}
+    for name, found in (verdict.estimates | extras | gains).items():
+        if found:
+            row |= {name: found.value, f"{name}_low": found.low, f"{name}_high": found.high}
+    row |= {"approximation": verdict.approximation, "remaining": verdict.remaining}
     return row | {"warnings": " ".join(verdict.warnings), "images_hash": result.hashes.get("images hash")}

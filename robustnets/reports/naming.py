@@ -1,11 +1,33 @@
-"""A defense in words."""
+"""A defense, and what qualifies its verdict, in words."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from robustnets.evaluation.verdict import Verdict
 from robustnets.reports.results import Result
 
 _OTHER_DRAWS = ("weight_noise", "input_noise", "shift", "mirror", "source", "sources")
+
+
+def unreliability(verdict: Verdict) -> str | None:
+    """Why its headline, or its gain on the base, cannot be trusted."""
+    base = verdict.undefended and verdict.undefended.unreliable
+    return "; ".join(filter(None, [verdict.unreliable, base and f"for the base, {base}"])) or None
+
+
+def is_trusted(result: Result) -> bool:
+    """Whether it may enter a claim, or a chart of several verdicts, where it could not be marked."""
+    return not (result.record.outdated or (result.kind == "verdict" and unreliability(result.verdict)))
+
+
+def remarks(verdict: Verdict) -> list[str]:
+    """What must be read with its headline."""
+    found = [
+        (why := unreliability(verdict)) and f"unreliable: {why}",
+        verdict.remaining and f"a longer attack may take {100 * verdict.remaining:.1f} points more",
+        verdict.approximation and f"gradients: {verdict.approximation}",
+    ]
+    return [remark for remark in found if remark]
 
 
 def served(result: Result) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 from robustnets.evaluation.estimates import Estimate
 from robustnets.evaluation.verdict import Verdict
 from robustnets.quantities import format_eps
-from robustnets.reports.naming import describe_defense, short_name
+from robustnets.reports.naming import describe_defense, remarks, short_name
 from robustnets.reports.results import Result
 from robustnets.reports.studies import Study, shown, swept, told_apart
 
@@ -173,8 +173,10 @@ def threat_table(verdict: Verdict) -> Table:
                 for part, found in verdict.graybox.items()
             }
     shown_rows["robust"] = verdict.robust
+    shown_rows |= verdict.extras
+    notes = {"robust": "; ".join(remarks(verdict)) or None}
     if not verdict.undefended:
-        return [{"threat": name, "accuracy": found} for name, found in shown_rows.items()]
+        return [{"threat": name, "accuracy": found, "notes": notes.get(name)} for name, found in shown_rows.items()]
     gains, base = verdict.difference(), verdict.base_estimates
     return [
         {
@@ -182,6 +184,7 @@ def threat_table(verdict: Verdict) -> Table:
             "base": base.get(name),
             "defended": found,
             "gain, points": Difference(gains[name]) if name in gains else None,
+            "notes": notes.get(name),
         }
         for name, found in shown_rows.items()
     ]
@@ -213,10 +216,9 @@ def attack_table(verdict: Verdict) -> Table:
 
 def extras_table(verdict: Verdict) -> Table:
     """The curve and the resubmissions, where they were asked for."""
-    rows = [{"attacker": f"eps {format_eps(eps)}", "robust": found} for eps, found in verdict.curve]
-    return rows + [
-        {"attacker": f"{tries} submissions", "robust": found} for tries, found in verdict.resubmitted.items()
-    ]
+    rows = [(f"eps {format_eps(eps)}", found) for eps, found in verdict.curve]
+    rows += [(f"{tries} submissions", found) for tries, found in verdict.resubmitted.items()]
+    return [{"attacker": name, "robust": found, "notes": verdict.unreliable and "unreliable"} for name, found in rows]
 
 
 def sweep_table(studies: Sequence[Study]) -> Table:
@@ -239,7 +241,8 @@ def sweep_table(studies: Sequence[Study]) -> Table:
         row |= {"clean": verdict.clean, "robust": verdict.robust}
         row["robust gain"] = Difference(verdict.difference()["robust"]) if verdict.undefended else None
         row |= {threat: verdict.estimates.get(threat) for threat in reversed(verdict.threats)}
-        notes = [result.older.removeprefix(", "), "check failed" * bool(verdict.warnings)]
+        row |= verdict.extras
+        notes = [result.older.removeprefix(", "), *remarks(verdict), "check failed" * bool(verdict.warnings)]
         rows.append(row | {"notes": "; ".join(filter(None, notes)) or None, "what": what})
     return rows
 

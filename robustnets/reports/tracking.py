@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from robustnets.reports import tables
+from robustnets.reports.naming import unreliability
 from robustnets.reports.results import Result
 from robustnets.reports.studies import studies_of
 from robustnets.training.logs import LoggerSettings, wandb_run
@@ -44,6 +45,8 @@ def log_results(
                     }
                 )
         for result in studies[-1].headline_verdicts[-1:]:
-            run.summary.update({name: found.value for name, found in result.verdict.estimates.items()})
+            verdict = result.verdict
+            run.summary.update({name: found.value for name, found in (verdict.estimates | verdict.extras).items()})
+            run.summary.update({"unreliable": unreliability(verdict)})
         if verb in ("study", "report"):
             run.log({"report": wandb.Html((out / "report.html").read_text("utf-8"), inject=False)})
