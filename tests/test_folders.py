@@ -271,3 +271,10 @@ def test_a_replicate_is_never_judged_on_its_training_images(cli, digits, tmp_pat
     assert "robust" in cli(f"{command} data.root=pics")
     save("leaked/val", data.train[:30])
     assert "was trained on 30 of these 30 images" in cli(f"{command} data.root=leaked", status=2)
+
+
+def test_nor_inside_a_wrapper_or_a_saved_defense(base, laws, digits, tmp_path):
+    rn.save_defense(rn.RandomEnsemble(base, laws), tmp_path / "defense.safetensors")
+    for model in (nn.Sequential(nn.Identity(), base), rn.load_model(tmp_path / "defense.safetensors")):
+        with pytest.raises(rn.InputError, match="was trained on 1 of these 5 images"):
+            rn.evaluate(model, torch.cat([digits.test.images[:4], digits.train.images[:1]]) / 255, [0] * 5)

@@ -11,7 +11,7 @@ _OTHER_DRAWS = ("weight_noise", "input_noise", "shift", "mirror", "source", "sou
 
 def unreliability(verdict: Verdict) -> str | None:
     """Why its headline, or its gain on the base, cannot be trusted."""
-    base = verdict.undefended and verdict.undefended.unreliable
+    base = verdict.undefended.unreliable if verdict.undefended else None
     return "; ".join(filter(None, [verdict.unreliable, base and f"for the base, {base}"])) or None
 
 

@@ -239,6 +239,7 @@ def sweep_table(studies: Sequence[Study]) -> Table:
         verdict, what = result.verdict, row.pop("what")
         del row["older"]
         row |= {"clean": verdict.clean, "robust": verdict.robust}
+        row["caution"] = "unreliable" if verdict.unreliable else None  # the notes may be out of sight
         row["robust gain"] = Difference(verdict.difference()["robust"]) if verdict.undefended else None
         row |= {threat: verdict.estimates.get(threat) for threat in reversed(verdict.threats)}
         row |= verdict.extras
