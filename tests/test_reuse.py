@@ -4,6 +4,7 @@ import importlib
 import os
 import subprocess
 import sys
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -188,3 +189,30 @@ def test_a_gpu_job_is_submitted_from_a_machine_with_no_gpu(cli, monkeypatch):
     monkeypatch.setattr("submitit.SlurmExecutor.affinity", classmethod(lambda executor: 2))  # as if srun were here
     monkeypatch.setattr("submitit.AutoExecutor.map_array", submit)
     assert "submitted 2 to slurm" in cli("train QUICK -m launcher=slurm device=cuda replicates.index=0,1")
+
+
+def test_python_has_every_verb_and_shares_the_command_lines_files(cli, digits):
+    words = {"experiment": "demo", "recipe": {"epochs": 2}, "replicates": {"count": 2}, "defense": {"members": 3}}
+    words["attack"] = {"name": "whitebox", "images": 20, "clean_images": 40}
+    page = rn.run_study(data=digits, **words)
+    assert "Compute: nothing" in cli("study QUICK") and rn.report("runs/demo") == page and page.exists()
+    fitted, verdict = rn.fit(**words), rn.judge(**words)
+    assert list(fitted.laws) == ["bootstrap", "seed"] and list(fitted.comparisons["bootstrap", "seed"].sizes) == [2, 2]
+    assert rn.defend(**words).members == 3 and verdict.random and not verdict.undefended.random
+
+
+def test_a_network_in_memory_is_judged_again_once_it_has_changed(base, digits, tmp_path):
+    words = {"out": tmp_path, "attack": {"name": "fgsm", "images": 10, "clean_images": 10}}
+    assert rn.judge(base, digits, **words).clean.value > 0.8
+    assert "Compute: nothing" in str(rn.plan("evaluate", base, digits, **words))
+    base.register_forward_hook(lambda module, images, logits: -logits)
+    assert rn.judge(base, digits, **words).clean.value == 0
+
+
+def test_a_class_with_no_images_widens_the_network(digits, tmp_path):
+    for classes in (10, 11):
+        data = rn.Dataset("mine", digits.train[:64], digits.test[:64], [str(label) for label in range(classes)])
+        with warnings.catch_warnings(action="ignore"):  # it may stay at chance
+            rn.train("cnn", data, width=0.125, out=tmp_path, **TINY)
+    networks = map(rn.load_model, tmp_path.glob("replicates/*.safetensors"))
+    assert {network(digits.test.images[:1] / 255).shape[1] for network in networks} == {10, 11}

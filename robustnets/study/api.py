@@ -1,5 +1,6 @@
 """The verbs, for Python. Each takes the command line's words, and shares its files under `out`."""
 
+import copy
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -20,14 +21,14 @@ from robustnets.quantities import takes
 from robustnets.reports import terminal
 from robustnets.study.job import dotted, job_from_keywords
 from robustnets.study.running import Plan, reasons
-from robustnets.study.settings import Settings
+from robustnets.study.settings import BUILT_IN, Settings
 from robustnets.study.workspace import shared_dataset
 from robustnets.training.outcome import stored_status
 from robustnets.training.recipes import Recipe
 
 Group = str | Mapping[str, Any]
 """A preset's name; or settings, among which `name` may choose a preset."""
-AnyModel = Group | Model | None
+AnyModel = Group | Model | nn.Module | None
 AnyData = Group | Dataset | DataSource | None
 
 
@@ -45,7 +46,8 @@ def plan(verb: str, model: AnyModel = None, data: AnyData = None, *, progress: b
 
     Args:
         verb: train, fit, defend, evaluate, study or report.
-        model: the name of one of ours, or a function that builds your own network.
+        model: the name of one of ours, or a function that builds your own network; or, in place of `checkpoint`, a
+            trained network.
         data: the name of one of ours, a `Dataset`, or a function that returns one.
         progress: show progress bars, and say why a step is computed although a similar result is stored.
         settings: the command line's. A group takes a preset's name, as in `attack="strong"`; or its settings, as in
@@ -53,6 +55,8 @@ def plan(verb: str, model: AnyModel = None, data: AnyData = None, *, progress: b
     """
     if settings.get("dry_run"):
         raise InputError(f"in Python, a dry run is robustnets.plan({verb!r}, ...) without dry_run")
+    if isinstance(model, nn.Module) and verb not in ("train", "study"):
+        model, settings = _copier(model), {"checkpoint": BUILT_IN} | settings
     shared_dataset.cache_clear()
     job = job_from_keywords(verb, {"model": model, "data": data} | settings, progress)
     # Further processes would import the caller's script again, so they are started only when asked for.
@@ -137,6 +141,14 @@ def report(out: str | os.PathLike[str] | None = None, **settings: Any) -> Path:
     return (
         _done("report", None, None, settings | ({} if out is None else {"out": out})).job.settings.out / "report.html"
     )
+
+
+def _copier(network: nn.Module) -> Model:
+    def build() -> nn.Module:
+        return copy.deepcopy(network)
+
+    build.__name__ = type(network).__name__
+    return build
 
 
 def _done(verb: str, model: AnyModel, data: AnyData, settings: Mapping[str, Any]) -> Plan:

@@ -86,7 +86,7 @@ def dotted(words: Mapping[Any, Any], group: str = "") -> Iterator[tuple[str, Any
             yield from dotted(dict(value), f"{name}.")
         elif isinstance(value, str) and preset_names(name):
             yield name, value.strip()
-        elif isinstance(value, str) and value.strip() in preset_names(owner) and not _has_target(words, owner):
+        elif isinstance(value, str) and _names_a_preset(words, owner, value.strip()):
             yield owner, value.strip()
         elif value is not None or not preset_names(name):  # a group with nothing under it changes nothing
             yield name, value
@@ -161,8 +161,10 @@ def _in_effect(verb: str, values: dict[str, Any], given: Collection[str]) -> dic
     return chosen
 
 
-def _has_target(words: Mapping[Any, Any], group: str) -> bool:
-    return TARGET in words or f"{group}.{TARGET}" in words
+def _names_a_preset(words: Mapping[Any, Any], group: str, name: str) -> bool:
+    """Otherwise `name` is a label, or an argument of the group's target. Every attack's name is a preset."""
+    has_target = TARGET in words or f"{group}.{TARGET}" in words
+    return group == "attack" or (name in preset_names(group) and not has_target)
 
 
 def _made(value: Any, setting: str) -> Any:

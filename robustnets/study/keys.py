@@ -50,10 +50,12 @@ def keyed(group: str, settings: Checked, without: tuple[str, ...] = ()) -> dict[
 
 def differences(stored: Record, settings: Mapping[str, Any], inputs: Mapping[str, str | None]) -> list[str]:
     """In words, why `stored` does not serve for these settings and inputs. An input of None is yet to be made."""
-    found = [f"it is of revision {stored.revision}, not {REVISIONS[stored.kind]}"] * stored.outdated
+    if stored.revision != REVISIONS[stored.kind]:
+        return [f"it is of revision {stored.revision}, not {REVISIONS[stored.kind]}"]
+    found = []
     theirs, ours = (_dotted(ADDED_LATER) | _dotted(one) for one in (stored.settings, settings))
     for name in dict.fromkeys([*ours, *theirs]):
-        if theirs.get(name) != ours.get(name) and name != "attack.save":  # older verdicts hold it
+        if theirs.get(name) != ours.get(name):
             if name.endswith(".code"):
                 found.append(f"the code, weights or outputs of {name.removesuffix('.code')} differ")
             else:

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from robustnets.data.dataset import Dataset, Split
 from robustnets.data.loading import load_dataset
 from robustnets.data.matching import matched
-from robustnets.data.settings import SIDE, DataSettings
+from robustnets.data.settings import DATA_SETS, SIDE, DataSettings
 from robustnets.defense.ensemble import RandomEnsemble
 from robustnets.defense.files import load_model
 from robustnets.errors import InputError
@@ -79,7 +79,8 @@ class Workspace:
     def checkpoints(self) -> list[Given[nn.Module]]:
         """The networks that `checkpoint` names."""
         if self.settings.checkpoint == BUILT_IN:
-            return [Given(content_hash(None, self.build(0).state_dict()), lambda: self.build(0).to(self.device))]
+            state = {name: part for name, part in self.build(0).state_dict().items() if torch.is_tensor(part)}
+            return [Given(content_hash(None, state), lambda: self.build(0).to(self.device))]
         return [self.given(Path(path), strict=True) for path in self.settings.checkpoint]
 
     def given(self, path: Path, strict: bool = False) -> Given[nn.Module]:
@@ -100,8 +101,7 @@ class Workspace:
 
         def trial(_: object) -> object:
             network = build().cpu()
-            network = network.base if isinstance(network, RandomEnsemble) else network
-            return network, shape and answers(network, shape)
+            return network, shape and answers(network.base if isinstance(network, RandomEnsemble) else network, shape)
 
         return described(self.job.own_model, trial) | {"normalize": keyed("normalize", self.settings.normalize)}
 
@@ -111,8 +111,11 @@ class Workspace:
         self.data.require_training()
         if self.job.own_model is None:
             self.build(0)  # refuses images of another shape
+        data = {"name": self.data.name, "train_images": len(self.data.train), "mirror": self.data.mirror}
+        if self.data.alphabetical or self.data.name not in DATA_SETS:  # a network learns their number, and keeps names
+            data["classes"] = content_hash(list(self.data.classes))[:8]
         return {
-            "data": {"name": self.data.name, "train_images": len(self.data.train), "mirror": self.data.mirror},
+            "data": data,
             "model": self.model_settings(lambda: self.build(0)),
             "recipe": keyed("recipe", self.settings.recipe),
             "precision": self.settings.precision,
