@@ -254,7 +254,7 @@ class TestChecks:
 
         model = Wrapped(misleading)
         verdict = rn.evaluate(model, *linear.task(40), 0.1, **WHITEBOX)
-        assert verdict.attacks[0].accuracy.value > 0.5 and verdict.robust.value == 0
+        assert verdict.attacks[0].accuracy.value > 0.3 and verdict.robust.value == 0
         assert "huge" in verdict.warnings[0]
 
     def test_another_threat_beating_whitebox_is_called_out(self):

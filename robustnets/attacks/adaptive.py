@@ -12,12 +12,15 @@ So no image is given up without evidence from this very model.
 """
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from robustnets.attacks.approximations import GIVEN, MEMBER, OWN
 from robustnets.attacks.attacked import victim_of
 from robustnets.attacks.ball import Ball
 from robustnets.attacks.descent import Descent
@@ -25,10 +28,11 @@ from robustnets.attacks.goal import Goal
 from robustnets.attacks.protocol import Found
 from robustnets.attacks.standing import Standing, spread_of
 from robustnets.attacks.victim import Approximation, Victim
+from robustnets.errors import is_out_of_memory
 from robustnets.seeds import generator_for
 
 # docs/performance.md gives what each of these buys.
-_WORTH = 20_000  # gradients that one more fooled image is worth: a tenth of a point for 20 gradients an image
+_WORTH = 50_000  # gradients that one more fooled image is worth: a tenth of a point for 50 gradients an image
 _MOST = 900  # gradients an image, on average, after which no move starts; AutoAttack takes as many
 _FEWEST_IMAGES = 32  # fewer may spend as much as these would
 _FEWEST_ROWS = 8  # a call on fewer images takes about as long
@@ -62,7 +66,7 @@ class Adaptive:
             search.standing.offer(everything, self.start)
         for run in (search.open, search.restart):
             if len(rows := search.standing.unfooled.nonzero()[:, 0]):
-                search.offer(best, rows, run(best, rows))
+                search.attempt(run, best, rows)
         remaining = None if one_pass else search.converge()
         return Found([search.standing.points], remaining, credit=dict(search.credit))
 
@@ -105,7 +109,14 @@ class _Search:
             self.standing.chance().mean().item(),
         )
 
-    def offer(self, approximation: Approximation, rows: Tensor, points: Tensor) -> Tensor:
+    def attempt(self, run: Callable[[Approximation, Tensor], Tensor], approximation: Approximation, rows: Tensor) -> Tensor:
+        """Keep what `run` finds, where that is better. Returns the margin that it took from each image."""
+        try:
+            points = run(approximation, rows)
+        except (RuntimeError, IndexError) as error:  # a stand-in of our making may fail on a rare draw or branch
+            if approximation.name in (OWN, MEMBER, GIVEN) or is_out_of_memory(error):
+                raise
+            return self.standing.margin.new_zeros(len(rows))
         lowered, taken = self.standing.offer(rows, points)
         self.credit[approximation.name] += taken.sum().item() / len(self.images)
         return lowered
@@ -154,10 +165,10 @@ class _Search:
         before, untried, gains = self._spent, self.standing.unfooled, []
         run = self.restart if move.kind == "restart" else self.refine
         while len(rows):
-            gains.append(self.offer(move.approximation, rows, run(move.approximation, rows, move.length)))
+            gains.append(self.attempt(partial(run, length=move.length), move.approximation, rows))
             untried[rows] = False
             seen = torch.cat(gains)
-            move.cost = (self._spent - before) / len(seen)
+            move.cost = max(1, (self._spent - before) / len(seen))
             # For a random model, one image's gain is mostly the noise of measuring it.
             move.gains = seen.mean()[None].clamp(min=0) if self.victim.random else _CAUTION * seen
             rows = (untried & self._worthwhile(move)).nonzero()[:, 0]

@@ -16,6 +16,7 @@ from robustnets.attacks.victim import Approximation, Victim
 from robustnets.defense.ensemble import RandomEnsemble
 
 OWN = "the model's own gradient"
+GIVEN = "the given approximation"
 MEMBER = "one member a step"
 _MOST_ALONE = 5  # networks of a mixture that are tried one by one
 _SMOOTHING = 0.25  # of eps, for each pixel: enough to average over jumps, and little enough to stay near the point
@@ -26,7 +27,7 @@ Logits = Callable[[Victim, Tensor], Tensor]
 def candidates(victim: Victim, images: Tensor, given: nn.Module | None) -> Iterator[Approximation]:
     """From the most faithful. Many will fail on this model, or repeat another."""
     if given is not None:
-        yield Approximation("the given approximation", partial(_given, given))
+        yield Approximation(GIVEN, partial(_given, given))
     if callable(member := getattr(victim.model, "member", None)) and not isinstance(member, nn.Module):
         yield Approximation(MEMBER, lambda victim, images: victim.seeded.member(images)[:, None], averaged=True)
     if isinstance(victim.model, RandomEnsemble):
@@ -70,7 +71,7 @@ def with_detector(victim: Victim, images: Tensor) -> Iterator[Approximation]:
 
         def logits(victim: Victim, points: Tensor, options: Any = options, sides: list[Tensor] = sides) -> Tensor:
             if not sides:
-                block = _run_unmasked(victim, images.clone().requires_grad_(), **options)[0]
+                block = _run_unmasked(victim, images.clone(), **options)[0]
                 gates, scores = torch.stack(block.gates).detach(), block.logits[0].detach()
                 sides.append(-gates.median(1).values.sign() * scores.std() / gates.std(1).clamp(min=1e-30))
             block = _run_unmasked(victim, points, **options)[0]
@@ -97,12 +98,13 @@ def _given(module: nn.Module, victim: Victim, images: Tensor) -> Tensor:
 
 
 def _run_unmasked(victim: Victim, images: Tensor, identity: bool, force_grad: bool) -> tuple[Unmasked, Any]:
+    images = images if images.requires_grad else images.requires_grad_()
     with torch.enable_grad(), Unmasked(images, victim.classes, identity, force_grad) as block:
         return block, victim.serve(images)
 
 
 def _unmasked(victim: Victim, images: Tensor, inside: bool, **options: bool) -> Tensor:
-    block, answer = _run_unmasked(victim, images if images.requires_grad else images.requires_grad_(), **options)
+    block, answer = _run_unmasked(victim, images, **options)
     return torch.cat(block.logits, 1) if inside else victim.log_scale(answer)[:, None]
 
 

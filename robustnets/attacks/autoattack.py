@@ -53,6 +53,6 @@ class AutoAttack:
         for kind in [torchattacks.APGDT] * (victim.classes > 3) + [torchattacks.FAB]:  # the targeted DLR loss needs 4
             for rank in ranks:
                 part = kind(model, **stepped)
-                part.target_class = rank
+                part.target_class, part.multi_targeted = rank, True  # FAB then takes it as a rank
                 yield part
         yield torchattacks.Square(AttackedModel(victim, gradients=False), n_queries=self.queries, **ball)

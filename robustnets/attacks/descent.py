@@ -1,7 +1,7 @@
 """Projected gradient descent on the margin, with momentum and a shrinking step.
 
 PGD: Madry et al., https://arxiv.org/abs/1706.06083. Momentum: Dong et al., https://arxiv.org/abs/1710.06081.
-Where the gradient is noisy, each step takes a fresh draw and the momentum averages them. That is expectation over
+Where the gradient is noisy, each step takes a fresh draw and the steps average them. That is expectation over
 transformation (EOT): Athalye et al., https://arxiv.org/abs/1707.07397.
 """
 
@@ -15,13 +15,11 @@ from robustnets.attacks.goal import Goal
 from robustnets.attacks.victim import Approximation, Victim
 
 _MOMENTUM = 0.5
-_NOISY_MOMENTUM = 0.75
-_MEMORY = 0.15  # of a run's steps: a long noisy run averages that many draws
 _WIDTHS = (1.9, 0.4)  # in standard deviations, at a run's start and end: the draws that count are singled out ever more
 _FADING = 0.85  # of the members' mean probabilities, a step
 _SHARPNESS = 50  # a network within a fiftieth of the scores' range from its boundary counts as partly fooled
 _MOST_LEANING = 3  # times eps
-_ALWAYS, _GAIN = 0, 1
+_ALWAYS, _GAIN, _SHORT, _POWER, _NM = 0, 1, 40, 0.5, 0.75
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ class Descent:
         """Nothing here waits for the device."""
         approximation = self.approximation
         asks = self.watched and not victim.random and not approximation.exact
-        memory = max(_NOISY_MOMENTUM, 1 - 1 / (_MEMORY * self.steps)) if approximation.noisy else _MOMENTUM
+        length = (self.steps / _SHORT) ** _POWER if self.steps > _SHORT else 1
         momentum, favoured, margins = torch.zeros_like(point), torch.zeros((), device=point.device), []
         best, lowest = point, point.new_full((len(point),), torch.inf)
         leaning = (point - clean) / ball.eps
@@ -105,11 +103,12 @@ class Descent:
             margins.append(victim.margins(point, goal) if asks else _overall(margin / approximation.spread))
             best = torch.where(per_image(margins[-1] < lowest, point), point, best)
             lowest = lowest.fmin(margins[-1].to(lowest))
-            momentum = memory * momentum + gradient.nan_to_num_(0, 0, 0)
+            gradient.nan_to_num_(0, 0, 0)
             if approximation.noisy and (self.watched or _ALWAYS):
-                leaning = _leaned(ball, leaning, momentum, self.stride * left * _GAIN)
+                leaning = _leaned(ball, leaning, gradient, self.stride * left * (1 if self.watched else _GAIN) / length, _MOST_LEANING * length)
                 point = ball.project(clean + ball.eps * leaning, clean)
             else:
+                momentum = (_NM if approximation.noisy else _MOMENTUM) * momentum + gradient
                 point = ball.project(point - ball.eps * self.stride * left * ball.steepest(momentum), clean)
         if approximation.noisy and not asks:  # the lowest of noisy margins is only the luckiest
             return point, torch.stack(margins[self.steps // 2 :]).mean(0).to(lowest)
@@ -121,7 +120,7 @@ def _overall(margins: Tensor) -> Tensor:
     return margins[:, 0] if margins.shape[1] == 1 else ((_SHARPNESS * margins).tanh() + margins).mean(1)
 
 
-def _leaned(ball: Ball, leaning: Tensor, gradient: Tensor, stride: float) -> Tensor:
+def _leaned(ball: Ball, leaning: Tensor, gradient: Tensor, stride: float, most: float) -> Tensor:
     """A step with lazy projection (dual averaging; Nesterov, https://doi.org/10.1007/s10107-007-0149-x).
 
     The change is in units of eps and may go beyond the ball, so that one unlucky draw does not pull a pixel off the
@@ -129,6 +128,6 @@ def _leaned(ball: Ball, leaning: Tensor, gradient: Tensor, stride: float) -> Ten
     """
     if ball.norm == "linf":
         usual = per_image(gradient.flatten(1).abs().mean(1), gradient).clamp(min=1e-37)
-        return (leaning - stride * gradient / usual).clamp(-_MOST_LEANING, _MOST_LEANING)
+        return (leaning - stride * gradient / usual).clamp(-most, most)
     leaning = leaning - stride * ball.steepest(gradient)
-    return leaning / per_image(ball.length(leaning) / _MOST_LEANING, leaning).clamp(min=1)
+    return leaning / per_image(ball.length(leaning) / most, leaning).clamp(min=1)

@@ -100,7 +100,7 @@ class Victim:
         self.usage["gradients" if images.requires_grad and torch.is_grad_enabled() else "queries"] += len(images)
         with (
             torch.set_grad_enabled(torch.is_grad_enabled() or self.needs_grad),
-            torch.autocast(images.device.type, torch.bfloat16, enabled=bfloat16 and approximation.bfloat16),
+            torch.autocast(self.device.type, torch.bfloat16, enabled=bfloat16 and approximation.bfloat16),
             self._next_draw(),
         ):
             logits = approximation.logits(self, self._copied(images))
