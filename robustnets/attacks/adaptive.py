@@ -109,7 +109,9 @@ class _Search:
             self.standing.chance().mean().item(),
         )
 
-    def attempt(self, run: Callable[[Approximation, Tensor], Tensor], approximation: Approximation, rows: Tensor) -> Tensor:
+    def attempt(
+        self, run: Callable[[Approximation, Tensor], Tensor], approximation: Approximation, rows: Tensor
+    ) -> Tensor:
         """Keep what `run` finds, where that is better. Returns the margin that it took from each image."""
         try:
             points = run(approximation, rows)
@@ -170,10 +172,10 @@ class _Search:
             seen = torch.cat(gains)
             move.cost = max(1, (self._spent - before) / len(seen))
             # For a random model, one image's gain is mostly the noise of measuring it.
-            move.gains = seen.mean()[None].clamp(min=0) if self.victim.random else _CAUTION * seen
+            likely = seen.mean()[None].clamp(min=0) if self.victim.random else seen
+            move.gains = likely + seen.std(correction=0) / len(seen) ** 0.5 if self.victim.random else _CAUTION * seen
             rows = (untried & self._worthwhile(move)).nonzero()[:, 0]
-        if move.gains is not None:  # twice the length is expected to take half as much
-            move.gains = move.gains / (2 if self.victim.random else 2 * _CAUTION)
+            move.gains = likely / 2  # twice the length is expected to take half as much
         move.length, move.cost = 2 * move.length, 2 * move.cost
 
     def _sample(self) -> Tensor:

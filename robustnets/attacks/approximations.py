@@ -82,7 +82,7 @@ def with_detector(victim: Victim, images: Tensor) -> Iterator[Approximation]:
         yield Approximation(f"{name}, with the detector", logits)
 
 
-_UNMASKINGS = {
+_UNMASKINGS: dict[str, dict[str, Any]] = {
     "BPDA through rounding and breaks": {"identity": False, "force_grad": True},
     "BPDA with the identity": {"identity": True, "force_grad": False},
     "BPDA with the identity, under no_grad": {"identity": True, "force_grad": True},

@@ -19,7 +19,7 @@ _WIDTHS = (1.9, 0.4)  # in standard deviations, at a run's start and end: the dr
 _FADING = 0.85  # of the members' mean probabilities, a step
 _SHARPNESS = 50  # a network within a fiftieth of the scores' range from its boundary counts as partly fooled
 _MOST_LEANING = 3  # times eps
-_ALWAYS, _GAIN, _SHORT, _POWER, _NM = 0, 1, 40, 0.5, 0.75
+_SHORT = 40  # steps; a longer noisy run takes smaller ones and leans further, so that all its draws count
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Descent:
         """Nothing here waits for the device."""
         approximation = self.approximation
         asks = self.watched and not victim.random and not approximation.exact
-        length = (self.steps / _SHORT) ** _POWER if self.steps > _SHORT else 1
+        length = max(1, self.steps / _SHORT) ** 0.5
         momentum, favoured, margins = torch.zeros_like(point), torch.zeros((), device=point.device), []
         best, lowest = point, point.new_full((len(point),), torch.inf)
         leaning = (point - clean) / ball.eps
@@ -104,11 +104,11 @@ class Descent:
             best = torch.where(per_image(margins[-1] < lowest, point), point, best)
             lowest = lowest.fmin(margins[-1].to(lowest))
             gradient.nan_to_num_(0, 0, 0)
-            if approximation.noisy and (self.watched or _ALWAYS):
-                leaning = _leaned(ball, leaning, gradient, self.stride * left * (1 if self.watched else _GAIN) / length, _MOST_LEANING * length)
+            if approximation.noisy:
+                leaning = _leaned(ball, leaning, gradient, self.stride * left / length, _MOST_LEANING * length)
                 point = ball.project(clean + ball.eps * leaning, clean)
             else:
-                momentum = (_NM if approximation.noisy else _MOMENTUM) * momentum + gradient
+                momentum = _MOMENTUM * momentum + gradient
                 point = ball.project(point - ball.eps * self.stride * left * ball.steepest(momentum), clean)
         if approximation.noisy and not asks:  # the lowest of noisy margins is only the luckiest
             return point, torch.stack(margins[self.steps // 2 :]).mean(0).to(lowest)

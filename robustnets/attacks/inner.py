@@ -27,15 +27,18 @@ class InnerNetwork:
     module: nn.Module
     shape: torch.Size
     """Of one input."""
-    slope: Tensor | None
-    offset: Tensor | None
+    normalisation: tuple[Tensor, Tensor] | None
+    """Each channel's slope and offset."""
 
     def __call__(self, images: Tensor) -> Tensor:
         return self.logits(self.prepared(images))
 
     def prepared(self, images: Tensor) -> Tensor:
         images = _scaled(images, self.shape)
-        return images if self.slope is None else (images * self.slope + self.offset).to(images.dtype)
+        if self.normalisation is None:
+            return images
+        slope, offset = self.normalisation
+        return (images * slope + offset).to(images.dtype)
 
     def logits(self, inputs: Tensor) -> Tensor:
         return as_logits(self.module(inputs.reshape(-1, *self.shape)))
@@ -93,8 +96,8 @@ def _fitted(name: str, module: nn.Module, pairs: list[tuple[Tensor, Tensor]]) ->
         images, fed = (functional.adaptive_avg_pool2d(part, _GRID) for part in (images, fed))
     slope, offset = channel_fit(images, fed)
     if (slope - 1).abs().max() < _NEARLY and (fed - images).mean().abs() < _NEARLY / 2:
-        return InnerNetwork(name, module, shape, None, None)
-    return InnerNetwork(name, module, shape, slope, offset)
+        return InnerNetwork(name, module, shape, None)
+    return InnerNetwork(name, module, shape, (slope, offset))
 
 
 def _scaled(images: Tensor, shape: torch.Size) -> Tensor:

@@ -28,7 +28,7 @@ def as_attack(given: Any) -> tuple[str, Attack]:
     """The name under which it is reported, and the attack."""
     if not callable(given) or inspect.isclass(given):
         raise InputError(f"an attack is a name, a function or an object that can be called, not {given!r}")
-    name = getattr(given, "__name__", type(given).__name__)
+    name = getattr(getattr(given, "func", given), "__name__", type(given).__name__)
     if isinstance(given, Adaptive | AdaptiveQuery | AutoAttack | Torchattacks):
         return name, given
     return name, Rebound(given) if hasattr(given, "get_logits") else UsersOwn(given)

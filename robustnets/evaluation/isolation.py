@@ -50,7 +50,7 @@ def left_unchanged(model: nn.Module, device: torch.device, keep_mode: bool) -> I
         model = copy.deepcopy(model).to(device)
     modes = {module: module.training for module in model.modules() if hasattr(module, "training")}
     learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    held = [
+    held: list[tuple[Any, str, Tensor, Tensor]] = [
         (holder, name, tensor, tensor.detach().clone())
         for module in model.modules()
         for holder in (module._parameters, module._buffers, vars(module))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -31,13 +32,18 @@ def join(parts: Sequence[Verdict]) -> Verdict:
             ran[0],
             accuracy=whole(one.accuracy if one else None for one in each),
             distances=[distance for one in ran for distance in one.distances or []] or None,
-            **{cost: sum(getattr(one, cost) for one in ran) for cost in ("seconds", "queries", "gradients")},
+            **_costs(ran),
         )
 
     ran = {threat for part in parts for threat, found in part.threats.items() if isinstance(found, Estimate)}
     images = [part.adversarial for part in parts if part.adversarial is not None]
     bases = [part.undefended for part in parts if part.undefended]
     remaining = [part.remaining for part in parts if part.remaining is not None]
+    extras: dict[str, Any] = {
+        name: whole((getattr(part, name) for part in parts), "robust")  # a part may have met no rejection
+        for name in ("evading", "targeted", "certified")
+        if any(getattr(part, name) for part in parts)
+    }
     return replace(
         first,
         clean=whole(part.clean for part in parts),
@@ -59,10 +65,10 @@ def join(parts: Sequence[Verdict]) -> Verdict:
         approximation=Counter(part.approximation for part in parts).most_common(1)[0][0],
         remaining=sum(remaining) / len(remaining) if remaining else None,
         unreliable=next((part.unreliable for part in parts if part.unreliable), None),
-        **{cost: sum(getattr(part, cost) for part in parts) for cost in ("seconds", "queries", "gradients")},
-        **{
-            name: whole((getattr(part, name) for part in parts), "robust")  # a part may have met no rejection
-            for name in ("evading", "targeted", "certified")
-            if any(getattr(part, name) for part in parts)
-        },
+        **_costs(parts),
+        **extras,
     )
+
+
+def _costs(spent: Sequence[Verdict | AttackResult]) -> dict[str, Any]:
+    return {cost: sum(getattr(one, cost) for one in spent) for cost in ("seconds", "queries", "gradients")}

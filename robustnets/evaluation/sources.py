@@ -45,7 +45,7 @@ def _offered_base(defender: Victim, images: Tensor, probe: Probe) -> Victim | No
         return None
     # A network that is fed normalised or rescaled images is a part of the model, and not the model without a defense.
     fed = [network for network in inner_networks(ours, images, innermost=False) if network.module is offered]
-    if any(network.slope is not None or network.shape != images.shape[1:] for network in fed):
+    if any(network.normalisation is not None or network.shape != images.shape[1:] for network in fed):
         return None
     if defender.random or defender.uses_predict:
         return base
