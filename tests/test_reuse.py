@@ -122,16 +122,16 @@ def test_an_unchanged_model_is_reused_by_another_process_and_by_python(cli, proj
     assert rn.train(importlib.import_module("net").Net, digits, **TINY) == [file]
 
 
-def test_a_notebooks_globals_and_a_partials_arguments_are_keyed(digits, tmp_path):
-    cell = {"__name__": "__main__", "nn": nn, "BIAS": 0}
+def test_a_notebooks_globals_and_a_partials_arguments_are_keyed(tmp_path):
+    cell = {"__name__": "__main__", "nn": nn, "BIAS": 0, "data": rn.load_dataset("digits")}
     source = """def make(std):
-        layer = nn.Linear(3072, 10)
+        layer = nn.Linear(3072, len(data.classes))
         nn.init.normal_(layer.weight, std=std), nn.init.constant_(layer.bias, BIAS)
         return nn.Sequential(nn.Flatten(), layer)"""
 
     def trained(std):
         exec(source, cell)
-        return rn.train(partial(cell["make"], std), digits, out=tmp_path, lr=0.01, **TINY)[0]
+        return rn.train(partial(cell["make"], std), cell["data"], out=tmp_path, lr=0.01, **TINY)[0]
 
     first = trained(0.001)
     assert trained(0.002) != first == trained(0.001)
@@ -216,3 +216,13 @@ def test_a_class_with_no_images_widens_the_network(digits, tmp_path):
             rn.train("cnn", data, width=0.125, out=tmp_path, **TINY)
     networks = map(rn.load_model, tmp_path.glob("replicates/*.safetensors"))
     assert {network(digits.test.images[:1] / 255).shape[1] for network in networks} == {10, 11}
+
+
+def test_an_endless_predict_does_not_hold_up_the_plan(digits, tmp_path):
+    class Smoothed(nn.Sequential):
+        def predict(self, images):
+            while True:
+                self(images.repeat(100, 1, 1, 1))
+
+    plan = rn.plan("train", lambda: Smoothed(nn.Flatten(), nn.Linear(3072, 10)), digits, out=tmp_path)
+    assert "Compute: 6 replicates" in str(plan)

@@ -2,6 +2,7 @@
 # A first look at a large model on a CPU.
 defaults:
   - override /recipe: fast
+  - override /attack: standard
 
 data:
   train_images: 15000

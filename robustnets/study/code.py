@@ -17,7 +17,7 @@ import sysconfig
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
@@ -100,10 +100,15 @@ def _state(value: Any) -> Parts:
         }
     if value is os.environ:  # `_function` takes the variables that are read
         return {}
-    attributes = dict(getattr(value, "__dict__", {}))
+    held = getattr(value, "__dict__", {})
+    # A cached property is there or not as it happens to have been used.
+    attributes = {
+        name: held[name] for name in held if not isinstance(getattr(type(value), name, None), cached_property)
+    }
     with suppress(Exception):  # what pickle would keep covers slots, containers and compiled types; not all allow it
         pickled = value.__reduce_ex__(4)
         kept = [list(part) if isinstance(part, Iterator) else part for part in pickled]
+        kept = [attributes if isinstance(part, dict) and part.keys() == held.keys() else part for part in kept]
         hides = isinstance(pickled, str) or not _library(type(value).__module__)
         return {"pickled": kept} | (attributes if hides else {})
     return attributes

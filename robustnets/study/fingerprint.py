@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields, is_dataclass
 from functools import partial
 from itertools import chain
@@ -20,6 +20,8 @@ from robustnets.storage.records import content_hash
 from robustnets.study.code import parts_of
 
 _CPU = torch.device("cpu")
+_MOST_ACTIVATIONS = 30_000_000  # seconds of work on one core; our largest network has far fewer for two images
+_SAMPLE = 100  # few numbers, as each may round either way on another processor
 
 
 def fingerprint(observe: Callable[[], object]) -> str:
@@ -110,11 +112,34 @@ def _answer(network: nn.Module, call: Callable[[Tensor], object], images: Tensor
     """In float64 if the network allows it: rounded to float32, the answer is then the same on every processor."""
     for dtype in (torch.float64, torch.float32):
         try:
-            with _on_copies(network, dtype), all_seeded(0, images.device):
+            with _on_copies(network, dtype), _bounded(network), all_seeded(0, images.device):
                 return call(images.to(dtype, copy=True))
-        except Exception as error:  # a network that cannot run is refused later, with its cause
-            failure = type(error).__name__
-    return failure
+        except _Enough as stop:
+            return stop.args
+        except Exception:  # a network that cannot run is refused later, with its cause
+            continue
+    return None
+
+
+class _Enough(BaseException):
+    """Not an `Exception`, which a user's code might catch."""
+
+
+@contextmanager
+def _bounded(network: nn.Module) -> Iterator[None]:
+    """Stop a long call, such as a `predict` of thousands of draws, always at the same layer, with that one's input."""
+    seen = 0
+
+    def count(_: nn.Module, given: tuple[object, ...]) -> None:
+        nonlocal seen
+        if given and isinstance(given[0], Tensor) and (seen := seen + given[0].numel()) > _MOST_ACTIVATIONS:
+            raise _Enough(given[0].flatten()[:_SAMPLE])
+
+    with ExitStack() as hooks:
+        for layer in network.modules():
+            if not isinstance(layer, torch.jit.ScriptModule) and not any(True for _ in layer.children()):
+                hooks.enter_context(layer.register_forward_pre_hook(count))
+        yield
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """From a user's words to a checked job. The command line and Python both end here, so the same words mean the same."""
 
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from robustnets.attacks.table import ALIASES, ATTACKS, resolve
@@ -98,10 +100,7 @@ def job_from_keywords(verb: str, keywords: Mapping[str, Any], progress: bool) ->
     words = dict(dotted(keywords))
     own = {group: words.pop(group) for group in ("model", "data") if not isinstance(words.get(group, ""), str)}
     presets = {group: name for group, name in words.items() if preset_names(group)}
-    config = composed([f"{group}={name}" for group, name in presets.items()])
-    if config.hydra.mode or "launcher" in presets:
-        raise InputError("sweeps and launchers are for the command line; in Python, write a loop")
-    values = values_of(config)
+    values = copy.deepcopy(_preset_values(*(f"{group}={name}" for group, name in presets.items())))
     for name, value in words.items():
         if name not in presets:
             *groups, last = name.split(".")
@@ -159,6 +158,14 @@ def _in_effect(verb: str, values: dict[str, Any], given: Collection[str]) -> dic
         elif verb in ("defend", "evaluate") and "law.source" not in given:
             chosen["law"]["source"] = "base"
     return chosen
+
+
+@cache  # Hydra takes tens of milliseconds, which a short training would notice
+def _preset_values(*presets: str) -> dict[str, Any]:
+    config = composed(list(presets))
+    if config.hydra.mode or any(preset.startswith("launcher=") for preset in presets):
+        raise InputError("sweeps and launchers are for the command line; in Python, write a loop")
+    return values_of(config)
 
 
 def _names_a_preset(words: Mapping[Any, Any], group: str, name: str) -> bool:
