@@ -71,6 +71,21 @@ def test_any_kind_of_module_and_output(build):
     assert torch.equal(rn.evaluate(build(), IMAGES, LABELS, EPS, **WHITEBOX).per_image, TRUTH)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("static", [False, True])
+def test_a_quantised_network_is_attacked_in_floats(static):
+    quantization = pytest.importorskip("torch.ao.quantization")
+    if static:
+        model = quantization.QuantWrapper(plain())
+        model.qconfig = quantization.get_default_qconfig(torch.backends.quantized.engine)
+        quantization.prepare(model, inplace=True)(IMAGES)
+        model = quantization.convert(model)
+    else:
+        model = quantization.quantize_dynamic(plain(), {nn.Linear})
+    verdict = rn.evaluate(model, IMAGES, LABELS, 0.02, queries=20, **WHITEBOX)
+    assert verdict.robust.value <= NoisyLinear().chance(IMAGES, LABELS, 0.02).mean() + 0.05 and not verdict.unreliable
+
+
 def test_a_failing_model_gets_its_true_cause():
     class Timed(nn.Module):
         def forward(self, images, time): ...

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from robustnets.attacks.ball import Ball
 from robustnets.attacks.bpda import Unmasked
+from robustnets.attacks.dequantising import dequantised
 from robustnets.attacks.inner import InnerNetwork, as_logits, inner_networks, replayed
 from robustnets.attacks.victim import Approximation, Victim
 from robustnets.defense.ensemble import RandomEnsemble
@@ -33,6 +34,8 @@ def candidates(victim: Victim, images: Tensor, given: nn.Module | None) -> Itera
     if isinstance(victim.model, RandomEnsemble):
         return
     yield Approximation(OWN, _own, exact=not victim.uses_predict)
+    if (floats := dequantised(victim.model)) is not None:
+        yield Approximation("the network in floats", partial(_given, floats))
     for name, options in _UNMASKINGS.items():
         outputs, inside = (partial(_unmasked, inside=inside, **options) for inside in (False, True))
         yield Approximation(name, outputs, exact=not victim.uses_predict)

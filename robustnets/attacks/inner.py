@@ -61,7 +61,13 @@ def inner_networks(victim: Victim, images: Tensor, innermost: bool = True) -> li
             scores = tensors_in(answer)
             is_flat = fed.shape[1:] == (image.numel(),)
             is_image = is_flat or (fed.ndim == image.ndim > 2 and fed.shape[1] == image.shape[1])
-            if is_image and len(fed) and scores and scores[0].shape == (len(fed), victim.classes):
+            if (
+                is_image
+                and fed.is_floating_point()
+                and len(fed)
+                and scores
+                and scores[0].shape == (len(fed), victim.classes)
+            ):
                 seen.setdefault(module, []).append((image, fed[:1]))
     names = {module: name for name, module in victim.model.named_modules()}
     return [

@@ -129,7 +129,7 @@ def _attacks_for(case: Case, source: str) -> dict[str, Attack]:
 def _unreliable(doubt: str) -> str:
     return (
         f"{doubt} So the true figure may be far lower. Pass approximation=, a differentiable module that computes "
-        "nearly what the model does, such as the network before quantising."
+        "nearly what the model does, such as the network without its preprocessing."
     )
 
 
