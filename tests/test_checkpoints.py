@@ -129,6 +129,8 @@ def test_the_user_chooses_among_several_networks(saved, content, raw, ema):
         {"net": RAW, "adam": adam_state().state_dict(), "rng": torch.get_rng_state(), "confusion": torch.rand(5, 5)},
         {"net": RAW, "history": {"loss": list(torch.rand(9)), "acc_mean": torch.tensor(0.5)}, "best": np.bool_(True)},
         {"state_dict": under("net.", RAW) | {"criterion.weight": torch.ones(5)}},
+        RAW | {"best_acc1": torch.tensor(0.9), "loss_fn.pos_weight": torch.ones(5), "conv.total_ops": torch.zeros(1)},
+        {"net": RAW, "class_weights": torch.ones(5), "hparams": {"weight": torch.ones(5)}, "top5": torch.ones(1)},
         torch.optim.swa_utils.AveragedModel(net(0)).state_dict(),
         {name: tensor.numpy() for name, tensor in RAW.items()},
         (RAW, adam_state().state_dict(), 7),
@@ -137,7 +139,7 @@ def test_the_user_chooses_among_several_networks(saved, content, raw, ema):
 )
 def test_one_network_among_other_things_loads(saved, content):
     assert is_network(rn.load_model(file := saved(content), net()), 0)
-    assert parameters(file) in (205, 210)  # with the criterion's five class weights
+    assert parameters(file) == 205
 
 
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
@@ -233,6 +235,12 @@ def test_choosing_a_network_keeps_the_shared_normalisation(saved):
         ({"model": RAW, "head": nn.Linear(5, 2).state_dict()}, "head.weight, head.bias"),
         (under("model.", RAW) | {"_extra_state": torch.ones(9, dtype=torch.uint8)}, "_extra_state"),
         ({"model": RAW, "offset": torch.ones(5)}, "offset"),
+        ({"state_dict": under("model.", RAW) | {"step_size": torch.ones(5)}}, "step_size"),
+        (under("model.", RAW) | under("top_norm.", nn.LayerNorm(5).state_dict()), "top_norm.bias"),
+        ({"model": RAW, "lr": nn.Parameter(torch.ones(1))}, "lr"),
+        ({"model": RAW, "score_bias": torch.ones(5)}, "score_bias"),
+        ({"model": RAW, "time_embedding": torch.ones(5, 4)}, "time_embedding"),
+        ({"model": RAW, "train_mean": torch.ones(3, 4, 4)}, "train_mean"),
     ],
 )
 def test_a_learned_tensor_is_loaded_or_named(saved, content, named):

@@ -95,6 +95,8 @@ def read_network(source: Weights, key: str | None = None) -> Network:
             state, beside = only_network(groups, label)
     else:
         raise InputError(f"a replicate is a file, a module or a state dict, not {type(source).__name__}")
+    if not (record or learned):
+        state = {name: tensor for name, tensor in state.items() if not is_bookkeeping(name, tensor)}
     parameters = {
         name: torch.view_as_real(tensor) if tensor.is_complex() else tensor
         for name, tensor in state.items()
@@ -143,9 +145,7 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) 
             raise InputError(f"{misfit}: {name} is {tensor.dtype}, and the model's is {wanted.dtype}")
 
     used = {copy + name for copy in whole or [prefix] for name in own}
-    unused = {
-        name: one for name, one in state.items() if name not in used and not is_bookkeeping(_past(prefix, name), one)
-    }
+    unused = {name: one for name, one in state.items() if name not in used and not is_bookkeeping(name, one)}
     if whole:
         _refuse_unused(model, unused, chosen, prefix, source)
     else:  # a layer may know its tensors under older names; if not, torch says what is missing
@@ -204,11 +204,6 @@ def _joined(groups: dict[str, State], source: object) -> State:
     if twice := [name for name, count in names.items() if count > 1]:
         raise InputError(f"{source} has two tensors under each of these names: {listed(twice)}")
     return {prefix + name: tensor for prefix, state in groups.items() for name, tensor in state.items()}
-
-
-def _past(prefix: str, name: str) -> str:
-    """`name` without the parts that it shares with `prefix`: not all under `best_model.` is a logged figure."""
-    return name[max(start for start in word_starts(prefix) if name.startswith(prefix[:start])) :]
 
 
 def _constants(state: State) -> State:

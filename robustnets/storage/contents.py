@@ -35,6 +35,13 @@ _LOGS_AND_SETTINGS = re.compile(
     r"|top|train|val|valid|test|logs|class_weight|epoch|iteration|total_ops|total_params"
     r"|hyper_parameters|hparam|arg|config|cfg|loop)s?(?![a-z])"
 )
+_LEARNED = re.compile(r"(weight|bias|scale|gain|offset|gamma|beta|temperature|embed(ding)?|token|proj|param)s?$")
+# What a training script keeps in a state dict: a loss's or a metric's buffers, a last figure, and thop's counts.
+_NO_LAYER = re.compile(
+    r"(^|[._])(criterion|loss|loss_f[a-z]*|acc|accuracy|metrics?|history|logs?|train|val|test|hyper_parameters"
+    r"|hparams|args|config|cfg)\."
+    r"|(^|[._])(loss|acc|accuracy|epoch|best_[a-z_]*score|class_weights?|total_ops|total_params)\d?$"
+)
 
 
 def state_dicts(content: object, source: object) -> dict[str, State]:
@@ -92,14 +99,21 @@ def is_parameter(name: str, tensor: Tensor) -> bool:
 
 
 def is_bookkeeping(name: str, tensor: Tensor) -> bool:
-    """Whether a tensor that no layer asks for is a counter, a list of indices or a logged figure."""
+    """Whether a tensor of a state dict, if no layer asks for it, is a counter, a list of indices or a loss's own."""
     if constant_role(name, tensor) or name.endswith("_extra_state"):
         return False
-    if _LOGS_AND_SETTINGS.search(name.lower()):
+    if _NO_LAYER.search(name.lower()):
         return tensor.ndim < 2 or not name.endswith("weight")
     if tensor.dtype in (torch.bool, torch.uint8):  # a flag or a generator's state; but a matrix is a mask or a weight
         return tensor.ndim < 2
     return tensor.dtype in (torch.int32, torch.int64)
+
+
+def _is_logged(name: str, tensor: Tensor) -> bool:
+    """Whether a loose tensor, beside the state dicts, is bookkeeping or by its name a record of training."""
+    is_mean_image = tensor.ndim > 1 and _CONSTANT.search(name)
+    is_figure = _LOGS_AND_SETTINGS.search(name.lower()) and not (_LEARNED.search(name.lower()) or is_mean_image)
+    return is_bookkeeping(name, tensor) or bool(is_figure and not constant_role(name, tensor))
 
 
 def as_numbers(value: object) -> Tensor | None:
@@ -173,7 +187,7 @@ def _without_bookkeeping(prefix: str, held: State) -> State:
     """All of a state dict; of loose tensors, only those that may change what a network answers."""
     held = {name: tensor for name, tensor in held.items() if not _MOMENTS.search(name)}
     if any(
-        tensor.ndim and (name == "weight" or "." in name or (tensor.ndim > 1 and not is_bookkeeping(name, tensor)))
+        tensor.ndim and (name == "weight" or "." in name or (tensor.ndim > 1 and not _is_logged(name, tensor)))
         for name, tensor in held.items()
         if tensor.is_nested or is_parameter(name, tensor)
     ):
@@ -183,7 +197,7 @@ def _without_bookkeeping(prefix: str, held: State) -> State:
         for name, tensor in held.items()
         if isinstance(tensor, nn.Parameter)
         or constant_role(prefix + name, tensor)
-        or (tensor.ndim and not is_bookkeeping(prefix + name, tensor))
+        or (tensor.ndim and not _is_logged(prefix + name, tensor))
     }
 
 
