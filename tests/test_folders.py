@@ -170,6 +170,7 @@ GREYS = np.arange(1024).reshape(32, 32) // 4
         ((GREYS * 257).astype("u2"), "png", None),
         ((GREYS * 257).astype(">u2"), "tif", None),
         ((GREYS * 4095 / 255).round().astype("u2"), "png", 4095),
+        ((GREYS * 16383 / 255).round().astype("u2"), "png", 16383),
         ((GREYS * 1023 / 255).round().astype("u2"), "tif", 1023),
         ((GREYS * 4000).astype("i4"), "tif", 255 * 4000),
         ((GREYS / 100).astype("f4"), "tif", 2.55),
@@ -180,9 +181,16 @@ def test_any_depth_gives_the_picture_or_names_the_file(tmp_path, values, ending,
     put(tmp_path / "test" / "b", [])
     Image.fromarray(values).save(tmp_path / "test" / "a" / f"deep.{ending}")
     if white:
-        with pytest.raises(rn.InputError, match=r"deep\..* its mode is [IF].*data\.white"):
+        with pytest.raises(rn.InputError, match=r"deep\..* its mode is (I|F|16-bit).*data\.white"):
             load(tmp_path)
     assert np.array_equal(load(tmp_path, white=white).test.images[0, 1], GREYS)
+
+
+def test_a_dark_picture_among_bright_ones_has_16_bits(tmp_path):
+    for name, values in (("a", GREYS * 257), ("b", GREYS // 8 * 257)):
+        put(tmp_path / "test" / name, [])
+        Image.fromarray(values.astype("u2")).save(tmp_path / "test" / name / "deep.png")
+    assert sorted(load(tmp_path).test.images.flatten(1).amax(1).tolist()) == [31, 255]
 
 
 def test_a_network_of_ours_gets_labels_by_the_names_it_knows(tmp_path):
@@ -278,3 +286,13 @@ def test_nor_inside_a_wrapper_or_a_saved_defense(base, laws, digits, tmp_path):
     for model in (nn.Sequential(nn.Identity(), base), rn.load_model(tmp_path / "defense.safetensors")):
         with pytest.raises(rn.InputError, match="was trained on 1 of these 5 images"):
             rn.evaluate(model, torch.cat([digits.test.images[:4], digits.train.images[:1]]) / 255, [0] * 5)
+
+
+@pytest.mark.parametrize(("trained", "judged"), [(32, 40), (16, 32), (16, 24)])
+def test_nor_at_another_size(tmp_path, trained, judged):
+    for name, numbers in (("a", range(20)), ("b", range(20, 40))):
+        put(tmp_path / name, numbers)
+    network, data = nn.Identity(), load(tmp_path, size=trained)
+    seen.note(network, seen.provenance(data))
+    everything = load(tmp_path, size=judged, test_folder=".").test
+    assert set(labels_of(everything[seen.was_seen(network, everything.images)])) == set(labels_of(data.train))

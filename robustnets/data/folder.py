@@ -86,7 +86,9 @@ def _read(listing: Listing, labels: dict[str, int], asked: FolderSettings) -> tu
     files = [file for file, _ in labelled]
     images = read_pictures(files, asked.size, asked.channels, asked.white)
     # Always hashed at one shape, so that data.size moves no picture either.
-    hashed = images if images.shape[1:] == (3, SIDE, SIDE) else read_pictures(files, SIDE, 3, asked.white)
+    hashed = images
+    if images.shape[1:] != (3, SIDE, SIDE):
+        seen.loaded_reshaped(images, hashed := read_pictures(files, SIDE, 3, asked.white))
     lots = torch.tensor([int.from_bytes(picture[:4]) for picture in fingerprints(hashed)], dtype=torch.int64)
     lots, order = lots.sort(stable=True)
     return Split(images, [label for _, label in labelled])[order], lots

@@ -12,7 +12,7 @@ from torch import Tensor
 from robustnets.data.cache import decoded
 from robustnets.errors import InputError, first_line
 
-_WHITE_12, _WHITE_16 = 2**12 - 1, 2**16 - 1
+_WHITE_12, _WHITE_14, _WHITE_16 = 2**12 - 1, 2**14 - 1, 2**16 - 1
 
 
 def to_pixels(pictures: Iterable[Image.Image], size: int, channels: int) -> Tensor:
@@ -34,8 +34,15 @@ def read_pictures(files: Sequence[Path], size: int, channels: int, white: float 
 
     def decode() -> dict[str, Tensor]:
         images = torch.empty(len(files), channels, size, size, dtype=torch.uint8)
+        peaks: dict[Path, int] = {}
         for row, file in enumerate(files):
-            images[row] = _read_picture(file, size, channels, white)
+            images[row], peaks[file] = _read_picture(file, size, channels, white)
+        if white is None and 0 < max(peaks.values(), default=0) <= _WHITE_14:
+            raise InputError(
+                f"{max(peaks, key=peaks.__getitem__)} would come out dark: its mode is 16-bit, and no such picture "
+                f"beside it has a value above {_WHITE_14}. Set data.white to the value of white: {_WHITE_14} for "
+                f"14 bits, or {_WHITE_16} if they are that dark"
+            )
         return {"images": images}
 
     if broken := [file for file in files if not file.exists()]:
@@ -43,21 +50,25 @@ def read_pictures(files: Sequence[Path], size: int, channels: int, white: float 
     return (decoded(f"pictures-{channels}x{size}-{white}", files, decode) if files else decode())["images"]
 
 
-def _read_picture(file: Path, size: int, channels: int, white: float | None) -> Tensor:
+def _read_picture(file: Path, size: int, channels: int, white: float | None) -> tuple[Tensor, int]:
+    """Its pixels; and its highest value if it is taken for 16 bits, or else 0."""
     try:
         with Image.open(file) as opened:
             stored_deep = ";16" in str([tile[3] for tile in opened.tile]) and opened.format in ("PNG", "TIFF")
             opened.draft(None, (2 * size, 2 * size))  # a large JPEG decodes far faster at a fraction of its size
-            picture = ImageOps.exif_transpose(opened)
+            picture, peak = ImageOps.exif_transpose(opened), 0
             if picture.mode[0] in "IF":
-                picture = Image.fromarray(_to_8_bits(np.asarray(picture), white, picture.mode))
-            elif stored_deep and white != _WHITE_16 and np.asarray(picture.convert("RGB")).max() <= _WHITE_12 >> 8:
-                # Of deep colour, Pillow keeps only the upper 8 bits.
-                raise ValueError(
-                    f"its mode is 16-bit {picture.mode}, with no value above {_WHITE_12}: save it with 8 bits, "
-                    f"or set data.white={_WHITE_16} if it is that dark"
-                )
-            return to_pixels([picture], size, channels)[0]
+                values = np.asarray(picture)
+                picture = Image.fromarray(_to_8_bits(values, white, picture.mode))
+                peak = int(values.max()) if values.max() > _WHITE_12 else 0
+            elif stored_deep and white != _WHITE_16:  # of deep colour, Pillow keeps only the upper 8 bits
+                peak = int(np.asarray(picture.convert("RGB")).max()) << 8
+                if white or peak <= _WHITE_12:
+                    raise ValueError(
+                        f"its mode is 16-bit {picture.mode}, in which white can only be {_WHITE_16}, and its values "
+                        f"are below {peak + 256}: save it with 8 bits, or set data.white={_WHITE_16} if it is so dark"
+                    )
+            return to_pixels([picture], size, channels)[0], peak
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         cause = "its format is unknown; convert or remove it" if isinstance(error, Image.UnidentifiedImageError) else ""
         raise InputError(f"{file} cannot be read as an image: {cause or first_line(error)}") from None

@@ -38,12 +38,18 @@ class _Folder:
 # `evaluate` is given bare tensors, so the data sets that they may stem from are noted as they are loaded.
 _folders: dict[Path, _Folder] = {}
 _published: dict[str, Callable[[], Dataset]] = {}
+_at_usual_shape: dict[bytes, bytes] = {}
 
 
 def loaded_folder(root: Path, data: Dataset) -> None:
     labels = dict(zip(data.test.fingerprints, data.test.labels.tolist(), strict=True))
     _folders.pop(root, None)  # the latest comes last
     _folders[root] = _Folder(data.test.images.shape[-1], data.classes, labels)
+
+
+def loaded_reshaped(images: Tensor, usual: Tensor) -> None:
+    """Note that these are the same pictures, so that another `data.size` does not make them new ones."""
+    _at_usual_shape.update(zip(fingerprints(images), fingerprints(usual), strict=True))
 
 
 def loaded_published(name: str, load: Callable[[], Dataset]) -> None:
@@ -54,7 +60,8 @@ def provenance(data: Dataset, rows: Tensor | None = None, earlier: nn.Module | N
     """Of a network trained on `rows` of `data.train`, by default all; starting from `earlier`, if that is given."""
     known = data.train.fingerprints
     trained = known if rows is None else [known[row] for row in rows.tolist()]
-    own = {"training_images": _packed(trained), "classes": list(data.classes)}
+    usual = [_at_usual_shape[picture] for picture in trained if picture in _at_usual_shape]
+    own = {"training_images": _packed(trained + usual), "classes": list(data.classes)}
     return _merged([own, *(_marks(earlier) if earlier is not None else [])])
 
 
@@ -85,7 +92,7 @@ def was_seen(model: nn.Module, images: Tensor) -> Tensor:
     trained = {picture for found in marks for picture in _unpacked(found.get("training_images", ""))}
     for old in _old_trainings(marks):
         trained |= _old_training_images(old, set(pictures), images.shape[-1])
-    return torch.tensor([picture in trained for picture in pictures], dtype=torch.bool)
+    return torch.tensor([one in trained or _at_usual_shape.get(one) in trained for one in pictures], dtype=torch.bool)
 
 
 def refuse_seen(model: nn.Module, images: Tensor, labels: Tensor | None = None) -> None:
