@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from toys import OwnNet, constant_laws
 
 import robustnets as rn
@@ -46,7 +47,7 @@ def test_a_clear_image_gets_few_members_and_a_tie_gets_all():
 @pytest.mark.parametrize("options", [{}, {"padding": 1}, {"ceil_mode": True}, {"stride": 1}, {"dilation": 2}])
 def test_pooling_is_torchs(options):
     inputs = torch.randn(32, 16, 33, 35)
-    with Substitution({}, 32):
+    with Substitution({}, 32, rescale=False, for_gradients=False):
         pooled = nn.MaxPool2d(2, **options)(inputs)
     assert torch.equal(pooled, functional.max_pool2d(inputs, 2, **options))
 
@@ -150,6 +151,20 @@ def test_wrapped_split_and_stacked_batches_get_their_draws(wrap, how):
     defended = rn.RandomEnsemble(model, constant_laws(model, 0.3), fraction=1)
     nn.init.constant_(next(model.parameters()), 0.3)
     torch.testing.assert_close(defended.member(images), model(images))
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_layer_is_served_but_gives_no_wrong_gradient(reentrant):
+    model, images = Indirect(lambda layer, x: checkpoint(layer, x, use_reentrant=reentrant)), torch.rand(5, 1, 2, 2)
+    drawn, behind = (rn.RandomEnsemble(model, fraction=0, weight_noise=1, layers=[n]).freeze(0) for n in (1, 2))
+    model.how = lambda layer, x: layer(x)
+    assert torch.equal(drawn(images), rn.RandomEnsemble(model, fraction=0, weight_noise=1).freeze(0)(images))
+    with pytest.raises(rn.InputError, match="activation checkpointing"):
+        drawn(images.requires_grad_())
+    behind(images)[:, 0].sum().backward()
+    plain = rn.RandomEnsemble(model, fraction=0, weight_noise=1, layers=[2]).freeze(0)
+    torch.testing.assert_close(images.grad, torch.autograd.grad(plain(images)[:, 0].sum(), images)[0])
 
 
 def test_without_a_seed_a_call_is_not_one_of_those_that_seeds_give():

@@ -80,9 +80,9 @@ class Sampler:
 
     def _substituted(self, network: nn.Module, images: Tensor, drawn: Mapping[str, Tensor]) -> Tensor:
         names = {id(network.get_parameter(name)): name for name in drawn}
-        substitution = Substitution(
-            {key: drawn[name] for key, name in names.items()}, len(images), self.settings.rescale
-        )
+        for_gradients = torch.is_grad_enabled() and (images.requires_grad or network.training)
+        by_id = {key: drawn[name] for key, name in names.items()}
+        substitution = Substitution(by_id, len(images), self.settings.rescale, for_gradients)
         try:
             with substitution:
                 logits = network(images)

@@ -1,5 +1,6 @@
 """Running a network with drawn parameters, without writing to it."""
 
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from robustnets.defense.convolution import per_image_convolution
 from robustnets.defense.sites import CONVOLUTIONS
+from robustnets.errors import InputError
 
 _WORTH_HALVING = 2**19  # values; on fewer, one call beats several
 
@@ -21,12 +23,13 @@ class RegroupedBatchError(Exception):
 class Substitution(TorchFunctionMode):
     """Inside this block, and in this thread only, convolutions and BatchNorm get drawn parameters.
 
-    `drawn` has, by a parameter's id, its value for each of the `rows` images, or one value for all.
+    `drawn` has, by a parameter's id, its value for each of the `rows` images, or one value for all. With
+    `for_gradients`, a backward pass may follow.
     """
 
-    def __init__(self, drawn: Mapping[int, Tensor], rows: int, rescale: bool = False) -> None:
+    def __init__(self, drawn: Mapping[int, Tensor], rows: int, rescale: bool, for_gradients: bool) -> None:
         super().__init__()
-        self._drawn, self._rows, self._rescale = drawn, rows, rescale
+        self._drawn, self._rows, self._rescale, self._for_gradients = drawn, rows, rescale, for_gradients
         self.unused = set(drawn)
         """The ids of the parameters whose draw has not taken effect."""
 
@@ -44,6 +47,11 @@ class Substitution(TorchFunctionMode):
     def _take(self, parameter: Tensor, inputs: Tensor) -> Tensor:
         if self._rows > 1 and len(inputs) != self._rows:
             raise RegroupedBatchError(self)
+        if self._for_gradients and _is_checkpointed():
+            raise InputError(
+                "switch off activation checkpointing around the layers that are drawn: it runs them again without "
+                "the draw, so the gradients would be wrong"
+            )
         if len(inputs):
             self.unused.discard(id(parameter))
         return self._drawn[id(parameter)]
@@ -70,6 +78,11 @@ class Substitution(TorchFunctionMode):
         if bias is None:
             return outputs
         return _with_bias(outputs, self._take(bias, input) if id(bias) in self._drawn else bias[None])
+
+
+def _is_checkpointed() -> bool:
+    """Whether `torch.utils.checkpoint` is among the callers. Torch has no public way to ask."""
+    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in traceback.walk_stack(None))
 
 
 def _is_plain_halving(inputs: Tensor, kernel_size: Any, stride: Any = None, *rest: Any, **options: Any) -> bool:
