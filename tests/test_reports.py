@@ -169,6 +169,17 @@ def test_no_two_verdicts_look_alike(tmp_path, change, shown):
     assert first != second and shown in str(second.values())
 
 
+def test_tables_under_a_former_title_are_set_aside(tmp_path):
+    store_replicate(tmp_path, 0.5)
+    assert exported(tmp_path, "cnn-pics-replicates")
+    (tmp_path / "tables" / "mine.tex").write_text("kept")
+    store_replicate(tmp_path, 0.9, test="b")
+    write_report(read_results(tmp_path), tmp_path)
+    assert not list(tmp_path.glob("tables/cnn-pics-replicates.*")) and (tmp_path / "tables" / "mine.tex").exists()
+    assert len(list(tmp_path.glob("tables/earlier/cnn-pics-replicates.*"))) == 2
+    assert len(list(tmp_path.glob("tables/cnn-pics-*-replicates.csv"))) == 2
+
+
 def test_a_users_own_objects_are_named(tmp_path):
     own = {"name": "Blur", "code": "1234", "arguments": {"radius": 2}}
     defense = {"name": "plain", "layers": 1, "fraction": 0.05, "members": 3, "combine": "mean", "source": own}

@@ -24,7 +24,7 @@ def remarks(verdict: Verdict) -> list[str]:
     """What must be read with its headline."""
     found = [
         (why := unreliability(verdict)) and f"unreliable: {why}",
-        verdict.remaining and f"a longer attack may take {100 * verdict.remaining:.1f} points more",
+        (points := round(100 * (verdict.remaining or 0), 1)) and f"a longer attack may take {points} points more",
         verdict.approximation and f"gradients: {verdict.approximation}",
     ]
     return [remark for remark in found if remark]

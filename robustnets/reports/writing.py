@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from robustnets.reports.contents import report_blocks
@@ -25,15 +25,23 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 
 
 def write_report(results: Sequence[Result], out: Path, *, for_paper: bool = False) -> Path:
-    """`out/report.html`, and `out/tables`. With `for_paper`, also `out/figures`, which takes longer."""
+    """`out/report.html`, and `out/tables`. With `for_paper`, also `out/figures`, which takes longer.
+
+    Tables and figures that are no longer part of the report move to `earlier` in their folder.
+    """
     studies = studies_of(results)
     blocks = list(report_blocks(studies))
     page = out / "report.html"
     with locked(page):
         write_atomic(page, render("robustnets study", "; ".join(study.title for study in studies), blocks).encode())
+        current: list[Path] = []
         for name, alike in grouped((block for block in blocks if block.name), _file_name).items():
             for number, block in enumerate(alike, 1):  # titles may differ only in what a file's name cannot hold
-                _export(block, name + f"-{number}" * (len(alike) > 1), out, for_paper)
+                current += _export(block, name + f"-{number}" * (len(alike) > 1), out, for_paper)
+        tables = [file for file in out.glob("tables/*.tex") if file.with_suffix(".csv").exists()]  # ours are pairs
+        for file in {*tables, *(file.with_suffix(".csv") for file in tables), *out.glob("figures/*.pdf")} - {*current}:
+            (file.parent / "earlier").mkdir(exist_ok=True)
+            file.replace(file.parent / "earlier" / file.name)
     return page
 
 
@@ -79,13 +87,17 @@ def _file_name(block: Block) -> str:
     return name if len(name.encode()) < 150 else f"{name[:50]}-{content_hash(name)[:8]}"
 
 
-def _export(block: Block, name: str, out: Path, for_paper: bool) -> None:
-    if block.table:
-        write_atomic(out / "tables" / f"{name}.csv", to_csv(block.table).encode())
-        write_atomic(out / "tables" / f"{name}.tex", to_latex(block.table).encode())
+def _export(block: Block, name: str, out: Path, for_paper: bool) -> Iterator[Path]:
+    """Writes the block's files, and gives their names: those of its figures even if they are not written now."""
+    for ending, spell in (("csv", to_csv), ("tex", to_latex)) if block.table else ():
+        write_atomic(path := out / "tables" / f"{name}.{ending}", spell(block.table).encode())
+        yield path
     charts = next(iter(block.gallery.values()), block.charts)
-    for number, chart in enumerate(charts if for_paper else [], 1):
-        write_atomic(out / "figures" / f"{name}{f'-{number}' * (len(charts) > 1)}.pdf", chart.to_file("pdf"))
+    for number, chart in enumerate(charts, 1):
+        path = out / "figures" / f"{name}{f'-{number}' * (len(charts) > 1)}.pdf"
+        if for_paper:
+            write_atomic(path, chart.to_file("pdf"))
+        yield path
 
 
 def _inert(text: str) -> str:
