@@ -167,6 +167,20 @@ def test_a_checkpointed_layer_is_served_but_gives_no_wrong_gradient(reentrant):
     torch.testing.assert_close(images.grad, torch.autograd.grad(plain(images)[:, 0].sum(), images)[0])
 
 
+def test_logits_are_found_among_other_outputs():
+    def defended(pack):
+        model = Indirect(lambda layer, x: layer(x))
+        model.load_state_dict(weights)
+        model.register_forward_hook(lambda _, __, logits: pack(logits))
+        return rn.RandomEnsemble(model, fraction=0, weight_noise=1, seed=0)
+
+    weights, images = Indirect(None).state_dict(), torch.rand(5, 1, 2, 2)
+    for pack in (lambda z: {"features": z * 2, "logits": z}, lambda z: (images, z), lambda z: [z]):
+        assert torch.equal(defended(pack)(images), defended(lambda z: z)(images))
+    with pytest.raises(rn.InputError, match="2 tensors that could be its logits"):
+        defended(lambda z: (z[:, :3], z)).predict(images)
+
+
 def test_without_a_seed_a_call_is_not_one_of_those_that_seeds_give():
     class Spy:
         def sample(self, site, count, generator):

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from robustnets.data.dataset import Dataset, Split
 from robustnets.data.seen import classes_of
 from robustnets.errors import InputError, first_line
 from robustnets.hardware import device_of, eval_mode
+from robustnets.outputs import tensors_in
 
 _SAMPLE = 64  # images that show in which order a network has numbered classes
 _IN_ORDER = "set data.classes=[...] to the folders' names in the network's order"
@@ -39,19 +39,18 @@ def matched(data: Dataset, network: nn.Module, trained: bool) -> Dataset:
     return data
 
 
-def _scores(network: nn.Module, images: Tensor) -> Tensor | None:
-    """The first (N, classes) tensor that it returns, be that alone, in a tuple or dict, or as `logits`."""
+def _scores(network: nn.Module, images: Tensor, classes: int) -> Tensor | None:
+    """The first tensor that it returns with a row for each image; of several, one with so many `classes`."""
     with torch.enable_grad(), eval_mode(network):  # a purifier takes gradients inside
         answer = network(images.to(device_of(network, images.device)) / 255)
-    answer = answer.get("logits", answer) if isinstance(answer, dict) else getattr(answer, "logits", answer)
-    tensors = (leaf.detach() for leaf in tree_leaves(answer) if isinstance(leaf, Tensor))
-    return next((tensor for tensor in tensors if tensor.ndim == 2 and len(tensor) == len(images)), None)
+    found = [tensor.detach() for tensor in tensors_in(answer) if tensor.ndim == 2 and len(tensor) == len(images)]
+    return min(found, key=lambda tensor: tensor.shape[1] != classes, default=None)
 
 
 def _classes_scored(network: nn.Module, data: Dataset) -> int:
     images = (data.test if len(data.test) else data.train).images[:2]
     try:
-        scores = _scores(network, images)
+        scores = _scores(network, images, len(data.classes))
     except (RuntimeError, ValueError, AssertionError) as error:
         shape = "x".join(map(str, images.shape[1:]))
         given = f"{data.name}'s images ({shape}; see data.channels and data.size)"
@@ -67,7 +66,7 @@ def _refuse_another_order(data: Dataset, network: nn.Module, scored: int) -> Non
         raise InputError(f"the model scores {scored} classes, and {data.name} has {len(data.classes)}: {_IN_ORDER}")
     as_text = sorted(data.classes)
     if all(map(str.isdecimal, as_text)) and as_text != list(data.classes) and len(sample := data.test[:_SAMPLE]):
-        batches = [_scores(network, images) for images in sample.images.split(8)]
+        batches = [_scores(network, images, scored) for images in sample.images.split(8)]
         answers = torch.cat([scores.argmax(1).cpu() for scores in batches if scores is not None])
         text_labels = torch.tensor([as_text.index(name) for name in data.classes])[sample.labels]
         if (answers == text_labels).sum() > 2 * (answers == sample.labels).sum() + len(sample) / 4:

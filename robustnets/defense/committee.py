@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from robustnets.defense.ensemble import log_mean_probability
+from robustnets.outputs import logits_in
 
 
 class Committee(nn.Module):
@@ -24,4 +25,4 @@ class Committee(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """(N, classes): the log of the networks' mean probability."""
-        return log_mean_probability(torch.stack([network(images) for network in self.networks]).float())
+        return log_mean_probability(torch.stack([logits_in(network(images)) for network in self.networks]).float())

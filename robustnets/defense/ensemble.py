@@ -22,6 +22,7 @@ from robustnets.defense.stopping import next_look, settled
 from robustnets.distribution.laws import Law, Laws
 from robustnets.errors import InputError, first_line
 from robustnets.hardware import layout_for, rows_per_call, rows_worth_a_call
+from robustnets.outputs import logits_in
 from robustnets.quantities import takes
 from robustnets.seeds import derive_seed
 
@@ -131,7 +132,7 @@ class RandomEnsemble(nn.Module):
     def member(self, images: Tensor) -> Tensor:
         """(N, classes): the logits of one member, drawn afresh for each image. Differentiable."""
         if not len(images := self._prepared(images)):
-            return self.base(images)
+            return logits_in(self.base(images))
         if self._fixed:
             return self._run_fixed(images, (self._stream or random.SystemRandom()).getrandbits(63) % self.members)
         return self._sampler.run(

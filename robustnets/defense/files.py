@@ -21,7 +21,8 @@ from robustnets.errors import InputError
 from robustnets.models.architecture import Architecture, architecture_of
 from robustnets.models.layers import Normalized
 from robustnets.quantities import Checked, Count, Number
-from robustnets.storage.checkpoints import LAW_PREFIX, load_weights, plain_name, read_checkpoint
+from robustnets.storage.checkpoints import LAW_PREFIX, load_weights, read_checkpoint
+from robustnets.storage.contents import plain_name
 from robustnets.storage.records import Record, write_record
 
 

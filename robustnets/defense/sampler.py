@@ -12,7 +12,8 @@ from robustnets.defense.sources.protocol import Draw, check_behaviour, parts
 from robustnets.defense.substitution import RegroupedBatchError, Substitution
 from robustnets.distribution.laws import Law
 from robustnets.errors import InputError
-from robustnets.storage.checkpoints import plain_name
+from robustnets.outputs import logits_in
+from robustnets.storage.contents import plain_name
 
 _IMAGE = ""  # in place of a parameter's name
 
@@ -85,7 +86,7 @@ class Sampler:
         substitution = Substitution(by_id, len(images), self.settings.rescale, for_gradients)
         try:
             with substitution:
-                logits = network(images)
+                logits = logits_in(network(images))
         except RegroupedBatchError as error:
             if error.args[0] is not substitution:  # it is that of an ensemble around this one
                 raise
