@@ -11,8 +11,8 @@ import common
 from robustnets.cli.main import main as robustnets
 from robustnets.tuning.candidates import SEARCHES
 
-GRADIENTS = "attack=strong attack.images=1000 attack.eps=2/255 attack.threats=[transfer,graybox,whitebox]"
-QUERIES = "attack=strong attack.images=1000 attack.eps=8/255 attack.threats=[query]"
+GRADIENTS = "attack.images=1000 attack.eps=2/255 attack.threats=[transfer,graybox,whitebox]"
+QUERIES = "attack.images=1000 attack.eps=8/255 attack.threats=[query]"
 DEFENSES = [
     *(f"defense=tuned defense.search={search}" for search in SEARCHES),
     "defense=plain",
@@ -31,8 +31,8 @@ VARIANTS = [
     "defense.layers=[3]",
 ]
 JOBS = [
-    "defense=hardened attack=thorough attack.images=1000",
-    *(f"{defense} {attack}" for attack in (f"{GRADIENTS} attack=thorough", QUERIES) for defense in DEFENSES),
+    "defense=hardened attack=strong attack.images=1000",
+    *(f"{defense} {attack}" for attack in (GRADIENTS, QUERIES) for defense in DEFENSES),
     *(f"{variant} {GRADIENTS}" for variant in VARIANTS),
     *(f"{variant} {QUERIES} attack.images=200" for variant in VARIANTS),
 ]

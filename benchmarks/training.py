@@ -13,7 +13,6 @@ from torch.nn import functional
 from torchvision import transforms
 
 import robustnets as rn
-from robustnets.composition import read_preset
 from robustnets.hardware import mixed, pick_precision
 from robustnets.models.architecture import Architecture
 from robustnets.storage.records import read_header
@@ -85,7 +84,7 @@ def ours(name, width, data, epochs, device):
 
 def bare(name, width, data, epochs, device):
     """Our recipe and batches in a plain loop: no Lightning, logs, checkpoints or files."""
-    recipe, layout = Recipe.parse(read_preset("recipe", "fast")), torch.channels_last
+    recipe, layout = Recipe.of("fast"), torch.channels_last
     network = build(name, width, data).to(device, memory_format=layout)
     batches = Batches(data.train, Design("seed", 0, 0).resample(len(data.train)), recipe, True, 0, device, layout)
     optimiser = Optimiser(network, recipe)

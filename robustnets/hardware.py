@@ -7,19 +7,23 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.metadata import version
 from itertools import chain
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 
-from robustnets.errors import InputError
+from robustnets.errors import InputError, require_choice
+from robustnets.quantities import Precision
 
 
-def pick_device(name: str = "auto") -> torch.device:
+def pick_device(name: str | torch.device = "auto") -> torch.device:
     """`auto` is the GPU where there is one."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise InputError(f"unknown device {name!r}; choose from auto, cpu, cuda, cuda:0, cuda:1, ...") from None
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"device={name}: torch sees {torch.cuda.device_count()} GPUs; use device=cpu or auto")
     return device
@@ -38,6 +42,7 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 def pick_precision(name: str, device: torch.device) -> str:
     """`fp32`, or mixed `bf16` or `fp16`; `auto` is the fastest on this device."""
+    require_choice("precision", name, get_args(Precision))
     if name != "auto":
         return name
     if has_fast_bf16(device):

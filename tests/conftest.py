@@ -8,8 +8,8 @@ import robustnets as rn
 from robustnets.cli.main import main
 
 QUICK = (
-    "experiment=demo recipe.epochs=2 replicates.count=2 replicates.workers=1 attack=whitebox attack.images=20 "
-    "attack.clean_images=40 defense.members=3"
+    "experiment=demo recipe.epochs=2 replicates.count=2 replicates.workers=1 defense.members=3 "
+    "attack=fgsm attack.threats=[whitebox] attack.images=20 attack.clean_images=40"
 )
 
 

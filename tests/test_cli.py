@@ -55,6 +55,7 @@ def test_every_preset_composes(preset):
         ("study defense.adversary=pgd", ["defense.epochs"]),
         ("study defense=hardened defense.eps=8", ["defense.eps=8", "8/255"]),
         ("study defense=replicates defense.shift=1", ["draws nothing"]),
+        ("study recipe.adversary=pgd", ["recipe.adversary=pgd", "recipe.eps"]),
         ("study attack.eps=8", ["attack.eps=8", "8/255"]),
         ("study attack.eps=-1", ["attack.eps", "at least 0"]),
         ("study attack.eps=1/0", ["attack.eps", "number"]),
@@ -186,7 +187,7 @@ def test_a_users_checkpoint_is_judged_as_it_is_and_again_when_replaced(cli, tmp_
 
 def test_a_saved_defense_is_judged_beside_its_base(cli, base, laws):
     rn.save_defense(rn.RandomEnsemble(base, laws, members=2), "defense.safetensors")
-    printed = cli("evaluate data=digits checkpoint=defense.safetensors attack=adaptive attack.images=10")
+    printed = cli("evaluate data=digits checkpoint=defense.safetensors attack=adaptive attack.images=4 attack.draws=2")
     assert "from the served ensemble" in printed and "gain, points" in printed
 
 
@@ -290,17 +291,18 @@ def test_a_launcher_spreads_replicates(cli, tmp_path, launcher):
     assert digests(tmp_path / "runs/demo") == digests(tmp_path / "alone")
 
 
-@pytest.mark.parametrize(("stop", "status"), [("terminate", 143), ("kill", -9)])
-def test_a_stopped_sweep_says_so_and_goes_on(cli, tmp_path, stop, status):
-    job = run_process(tmp_path, "-m", "recipe.epochs=30", "replicates=seed", "replicates.index=0,1")
-    while job.poll() is None and not list(tmp_path.glob("runs/demo/replicates/*.ckpt")):
-        with pytest.raises(subprocess.TimeoutExpired):
-            job.wait(0.02)
-    getattr(job, stop)()
-    assert job.wait() == status and not digests(tmp_path / "runs/demo")
-    for out in ("runs/demo", "whole"):
-        cli(f"train QUICK recipe.epochs=30 replicates=seed replicates.index=0 out={out}")
-    assert digests(tmp_path / "runs/demo") == digests(tmp_path / "whole")
+def test_a_stopped_sweep_says_so_and_goes_on(cli, tmp_path):
+    words = "recipe.epochs=16 replicates=seed"
+    cli(f"train QUICK {words} replicates.index=0 out=whole")
+    for stop, status in (("terminate", 143), ("kill", -9)):
+        job = run_process(tmp_path, "-m", *words.split(), "replicates.index=0,1", f"out={stop}")
+        while job.poll() is None and not list(tmp_path.glob(f"{stop}/replicates/*.ckpt")):
+            with pytest.raises(subprocess.TimeoutExpired):
+                job.wait(0.02)
+        getattr(job, stop)()
+        assert job.wait() == status and not digests(tmp_path / stop)
+        cli(f"train QUICK {words} replicates.index=0 out={stop}")
+        assert digests(tmp_path / stop) == digests(tmp_path / "whole")
 
 
 class TestInspect:

@@ -31,7 +31,8 @@ def test_a_pages_python_runs(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", [page for page in RUN_HERE if blocks(page, "sh")], ids=lambda page: page.name)
 def test_a_pages_commands_have_valid_settings(page, cli, tmp_path):
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-        words = shlex.split(line, comments=True)
+        ends_only = re.sub(r"range\((\d+)\)", lambda found: f"0,{int(found[1]) - 1}", line)
+        words = shlex.split(ends_only, comments=True)
         if words[:1] == ["robustnets"] and words[1] not in ("inspect", "--help"):
             for file in re.findall(
                 r"(?:checkpoint|against|surrogate|source|--settings)[= ]([\w/.*]+\.\w+)", shlex.join(words)
@@ -54,8 +55,11 @@ def test_the_reference_is_current_and_every_setting_preset_and_attack_is_documen
     assert [name for name in ATTACKS if f"`{name}`" not in attacks] == []
 
 
-@pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda notebook: notebook.name)
-def test_a_notebook_runs(notebook, tmp_path):
-    book = nbformat.read(notebook, as_version=4)
-    nbclient.NotebookClient(book, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
-    assert any("text/html" in output.get("data", {}) for cell in book.cells for output in cell.get("outputs", []))
+def test_the_notebooks_run(tmp_path):
+    """In one kernel, whose imports take longer than a notebook does; it forgets all names between them."""
+    books = [nbformat.read(file, as_version=4) for file in sorted(ROOT.glob("notebooks/*.ipynb"))]
+    joined = nbformat.v4.new_notebook(metadata=books[0].metadata)
+    joined.cells = [cell for book in books for cell in (nbformat.v4.new_code_cell("%reset -f"), *book.cells)]
+    nbclient.NotebookClient(joined, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    for book in books:
+        assert any("text/html" in output.get("data", {}) for cell in book.cells for output in cell.get("outputs", []))

@@ -64,6 +64,17 @@ def test_a_plain_function_is_a_target_too(cli, examples):
     assert "shore" in cli(f"{command} attack.method.shore=0.5", status=2)
 
 
+def test_a_sweep_over_the_arguments_of_a_plain_class_shows_them(cli, examples):
+    Path("my_attack.py").write_text(
+        "class Tinted:\n"
+        "    def __init__(self, tint): self.tint = tint\n"
+        "    def __call__(self, model, images, labels, eps): return images + eps * sum(self.tint) / 9"
+    )
+    attack = "attack.names=[] attack.method._target_=my_attack.Tinted attack.method.tint=[1,2],[3,4]"
+    cli(f"evaluate -m QUICK defense=none {attack}")
+    assert "[3,4]" in cli("report QUICK")
+
+
 def test_a_defense_saved_with_a_users_source_is_judged_with_it(cli, examples):
     source = "defense.source._target_=my_source.Brightness"
     cli(f"defend QUICK {source}")

@@ -42,7 +42,7 @@ def test_a_users_network_trains_in_fp16(digits, sample, tmp_path):
     ],
 )
 def test_a_defense_is_trained_with_its_draws(cli, tmp_path, overrides):
-    cli(f"evaluate QUICK device=cuda {overrides}")
+    cli(f"evaluate QUICK attack=whitebox device=cuda {overrides}")
     assert rn.load_results(tmp_path / "runs/demo").query("kind == 'verdict'")["clean"].min() > 0.7
 
 

@@ -61,6 +61,7 @@ CASES = {
     "normalize.mean": (OWN, 0.4),
     "normalize.std": (OWN, 0.4),
     "recipe.name": ({}, "mine"),
+    "recipe.adversary": ({"recipe.eps": 0.1}, "pgd"),
     "recipe.objective": ({"recipe.objective": PGD(0.1, 2)}, PGD(0.1, 3)),
     "replicates.kinds": ({"verb": "train"}, ["bayesian"]),
     "replicates.index": ({"verb": "train"}, 7),

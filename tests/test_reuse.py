@@ -170,7 +170,7 @@ def test_a_changed_default_is_keyed_and_stored_replicates_keep_their_names(digit
 
 
 def test_asking_for_the_images_of_a_finished_verdict_says_why_and_keeps_the_verdict(cli, tmp_path):
-    judge = "evaluate QUICK defense=none attack=fgsm attack.threats=[whitebox]"
+    judge = "evaluate QUICK defense=none"
     cli(judge)
     (file,) = tmp_path.glob("runs/demo/verdicts/*.json")
     before = file.read_bytes()
@@ -178,6 +178,15 @@ def test_asking_for_the_images_of_a_finished_verdict_says_why_and_keeps_the_verd
     assert file.read_bytes() == before and file.with_suffix(".safetensors").exists()
     assert "Compute: nothing" in cli(f"{judge} attack.save=true") and "Compute: nothing" in cli(judge)
     assert "attack.eps was 0.06275, not 0.1" in cli(f"{judge} attack.eps=0.1 dry_run=true")
+
+
+def test_a_studys_verdicts_serve_evaluate_unless_it_asks_for_something_else(cli):
+    words = "QUICK attack.threats=null attack.images=4 attack.draws=2 replicates.count=1"
+    cli(f"study {words}")
+    printed = cli(f"evaluate {words}")
+    assert "Compute: nothing" in printed and "gain, points" in printed
+    for other in ("attack.eps=0.1", "attack.threats=[whitebox]", "defense.fraction=0.1", "attack.save=true"):
+        assert "Compute: nothing" not in cli(f"evaluate {words} {other} dry_run=true")
 
 
 def test_a_gpu_job_is_submitted_from_a_machine_with_no_gpu(cli, monkeypatch):
@@ -193,7 +202,7 @@ def test_a_gpu_job_is_submitted_from_a_machine_with_no_gpu(cli, monkeypatch):
 
 def test_python_has_every_verb_and_shares_the_command_lines_files(cli, digits):
     words = {"experiment": "demo", "recipe": {"epochs": 2}, "replicates": {"count": 2}, "defense": {"members": 3}}
-    words["attack"] = {"name": "whitebox", "images": 20, "clean_images": 40}
+    words["attack"] = {"name": "fgsm", "threats": ["whitebox"], "images": 20, "clean_images": 40}
     page = rn.run_study(data=digits, **words)
     assert "Compute: nothing" in cli("study QUICK") and rn.report("runs/demo") == page and page.exists()
     fitted, verdict = rn.fit(**words), rn.judge(**words)

@@ -13,7 +13,7 @@ from torch import nn
 from toys import OwnNet
 
 import robustnets as rn
-from robustnets.composition import preset_names, read_preset
+from robustnets.composition import preset_names
 from robustnets.data.dataset import Split
 from robustnets.hardware import pick_precision
 from robustnets.models.architecture import BUILDERS, Architecture
@@ -33,7 +33,7 @@ CPU = torch.device("cpu")
 
 
 def recipe_of(name="sgd", **changes):
-    return Recipe.parse(read_preset("recipe", name) | changes)
+    return Recipe.of(name, **changes)
 
 
 def batches_of(split, design, device=CPU, **changes):
@@ -185,6 +185,12 @@ def test_one_network_is_trained_in_place_and_measured(digits, tmp_path, monkeypa
     moments = {"std": weights.std(correction=0).item(), "kurtosis": kurtosis(weights), "initial_std": before}
     assert trained.layers["head.weight"] == pytest.approx(moments, rel=1e-3)
     assert trained.oob_accuracy is None and len(trained.history) == 3 and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("wrong", [{"precision": "float32"}, {"device": "gpu"}])
+def test_an_unknown_precision_or_device_is_refused(digits, wrong):
+    with pytest.raises(rn.InputError, match="choose from auto"):
+        train_network(OwnNet(), digits, "fast", **wrong)
 
 
 def test_precision_follows_the_hardware(monkeypatch):

@@ -8,7 +8,7 @@ from robustnets.reports.results import of_kind, read_results
 from robustnets.tuning import search as tuning
 from robustnets.tuning.candidates import SEARCHES
 
-TUNED = "QUICK defense=tuned defense.epochs=1 defense.images=12 defense.clean_images=60 defense.eps=16/255"
+TUNED = "QUICK defense=tuned defense.epochs=1 defense.images=6 defense.clean_images=60 defense.eps=16/255"
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +36,7 @@ def test_the_most_robust_candidate_within_the_budget_is_saved(cli, tmp_path, mon
     assert "may exceed the budget" in printed and "The base also had 1 more epoch" in printed
     assert all("conv1.weight" in cli(f"inspect {one.path}") for one in (defense, results(tmp_path, "retrained")[0]))
     assert "Compute: nothing" in cli(f"study {TUNED} defense.budget=0.05")
-    assert "Compute: 1 defense" in cli(f"defend {TUNED} defense.budget=0.02")
+    assert "Compute: 1 defense" in cli(f"defend {TUNED} defense.budget=0.02 dry_run=true")
 
 
 def test_a_users_network_is_tuned_without_replicates_against_itself(cli, tmp_path, digits):
@@ -62,8 +62,9 @@ def test_a_base_that_more_training_spoils_is_kept_as_it_was(cli, tmp_path, sampl
 
 
 def test_hardening_is_measured_against_adversarial_training_alone(cli, tmp_path):
-    cli("evaluate QUICK defense.eps=0.15 attack.eps=0.15 attack.images=60 defense=hardened defense.epochs=4")
-    cli("evaluate QUICK attack.eps=0.15 attack.images=60 defense=none")
+    judge = "evaluate QUICK attack=whitebox attack.eps=0.15 attack.images=60"
+    cli(f"{judge} defense=hardened defense.eps=0.15 defense.epochs=4")
+    cli(f"{judge} defense=none")
     alone, hardened, undefended = (result.verdict for result in results(tmp_path, "verdict"))
     assert min(alone.robust.low, hardened.robust.low) > undefended.robust.high
     assert hardened.undefended.robust == alone.robust
@@ -79,8 +80,9 @@ def test_defenses_are_plotted_together_and_only_redrawing_counts_for_the_claims(
 
 
 def test_python_tunes_and_retrains_as_the_verb_does(cli, tmp_path, replicates, base, digits, sample):
-    before, options = base(sample[0]), {"images": 12, "clean_images": 60, "eps": "16/255", "progress": False}
-    cli(f"defend data=digits {TUNED.removeprefix('QUICK')} defense.budget=0.05 checkpoint={replicates[2]} out=tuned")
+    before, options = base(sample[0]), {"images": 4, "clean_images": 60, "eps": "16/255", "members": 2}
+    words = " ".join(f"defense.{name}={value}" for name, value in (options | {"budget": 0.05, "epochs": 1}).items())
+    cli(f"defend data=digits defense=tuned {words} checkpoint={replicates[2]} out=tuned")
     cli(f"defend data=digits defense.epochs=1 defense.shift=1 defense.mirror=true checkpoint={replicates[2]} out=more")
     tuned, retrained = rn.tune(base, digits, 0.05, 1, **options), rn.retrain(base, digits, 1, shift=1, mirror=True)
     for ours, folder in ((retrained, "more"), (tuned, "tuned")):

@@ -1,2 +1,2 @@
-# The same as strong, as the adaptive attack runs until it has converged.
+# An older name for strong.
 defaults: [strong, _self_]

@@ -1,1 +1,1 @@
-# The source's defense: the defaults.
+# The thesis's defense: the defaults.

@@ -4,7 +4,6 @@ defaults:
   - override /model: vgg16
   - override /recipe: fast
   - override /defense: hardened
-  - override /attack: thorough
 
 recipe:
   batch_size: 512

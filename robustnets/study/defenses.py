@@ -10,6 +10,7 @@ from robustnets.defense.committee import Committee
 from robustnets.defense.files import write_model
 from robustnets.distribution.laws import Laws
 from robustnets.storage.records import REVISIONS
+from robustnets.study.estimates import tuning_passes
 from robustnets.study.keys import keyed
 from robustnets.study.replicates import sound_base, training_options, training_seconds
 from robustnets.study.settings import DefenseSettings
@@ -18,8 +19,6 @@ from robustnets.study.workspace import Network, Workspace, given_images
 from robustnets.tuning.retraining import defended, train_further
 from robustnets.tuning.search import search
 from robustnets.tuning.settings import TuningSettings
-
-_PASSES_AN_ATTACK = 100  # for the estimate of time
 
 
 def retraining_step(
@@ -97,9 +96,7 @@ def tuning_step(
         write_model(path, found.defended, finish(found.recorded))
 
     def seconds() -> float:
-        clean, attacked = min(defense.clean_images, len(tuning)), min(defense.images, len(tuning))
-        passes = defense.members * clean + (_PASSES_AN_ATTACK + 4 * defense.members) * attacked
-        return len(candidates) * passes * space.seconds_per_image
+        return len(candidates) * tuning_passes(defense, len(tuning)) * space.attack_pass_seconds
 
     # The candidates and the attack are part of the key, so that a better search is never answered from an older one.
     inputs: dict[str, Step[Any] | Given[Any]] = {"control": control, "images": given_images(tuning), **_named(laws)}

@@ -1,9 +1,9 @@
 """A fingerprint of a user's object, which changes whenever what the object does may have changed."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields, is_dataclass
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -46,16 +46,24 @@ def described(own: Any, trial: Callable[[Any], object]) -> Any:
     if isinstance(own, list | tuple):
         return [described(one, trial) for one in own]
     maker, arguments = opened(own)
-    plain = {name: value for name, value in arguments.items() if isinstance(value, int | float | str)}
+    listed = {name: list(value) if isinstance(value, tuple) else value for name, value in arguments.items()}
+    plain = {name: value for name, value in listed.items() if _is_plain(value)}
     return {"name": name_of(own), "arguments": plain, "code": fingerprint(lambda: (maker, arguments, trial(own)))}
 
 
+def _is_plain(value: object) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, list) else isinstance(value, int | float | str)
+
+
 def opened(own: Any) -> tuple[Any, dict[str, Any]]:
-    """What is called, and its arguments. A target and a `partial` of the same words come to the same."""
+    """What is called, and its arguments. A target and a `partial` of the same words come to the same.
+
+    An object's arguments are the attributes that are named as its constructor's parameters.
+    """
     if isinstance(own, partial | Target):
         return own.func, {str(place): value for place, value in enumerate(getattr(own, "args", ()))} | own.keywords
-    is_instance = is_dataclass(own) and not isinstance(own, type)
-    return own, {field.name: getattr(own, field.name) for field in fields(own)} if is_instance else {}
+    names = inspect.signature(type(own).__init__).parameters
+    return own, {name: getattr(own, name) for name in names if hasattr(own, name)}
 
 
 def name_of(own: object) -> str:

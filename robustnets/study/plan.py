@@ -17,7 +17,7 @@ from robustnets.study.keys import keyed
 from robustnets.study.laws import comparison_step, laws_step, variance_step
 from robustnets.study.replicates import replicate_step
 from robustnets.study.steps import Given, Step, with_inputs
-from robustnets.study.verdicts import verdict_step
+from robustnets.study.verdicts import under_every_threat, verdict_step
 from robustnets.study.workspace import Network, Workspace
 from robustnets.tuning.search import candidates_for
 from robustnets.tuning.settings import TuningSettings
@@ -100,7 +100,11 @@ class _Planner:
         if defense.name != "none" and "source" not in own:
             (built,) = self.defend()
             verdicts.append(verdict_step(self.space, built.settings, built, surrogate, verdicts[0][0]))
-        part = self.settings.attack.part
+        wholes, part = [whole for whole, _ in verdicts], self.settings.attack.part
+        if self.settings.attack.threats is None and not all(whole.done for whole in wholes):
+            wider = under_every_threat(wholes)  # a study has run these attacks already, and the query attacks too
+            if all(step.done for step in wider):
+                return wider
         return [whole if part is None or not parts or whole.done else parts[part] for whole, parts in verdicts]
 
     def _once(self, step: Step[Any]) -> Step[Any]:

@@ -72,7 +72,8 @@ def training_options(space: Workspace, path: Path, label: str, recorded: dict[st
 
 
 def training_seconds(space: Workspace, recipe: Recipe) -> float:
-    return (recipe.epochs * len(space.data.train) * recipe.passes + len(space.data.test)) * space.seconds_per_image
+    passes = recipe.epochs * len(space.data.train) * recipe.passes + len(space.data.test)
+    return passes * space.training_pass_seconds
 
 
 def sound_base(base: Network) -> nn.Module:

@@ -1,6 +1,6 @@
 """The settings that the verbs share, checked without importing torch. Each group is declared beside its owner."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -9,9 +9,9 @@ from pydantic import BeforeValidator, Field, model_validator
 from robustnets.data.settings import DataSettings, Name
 from robustnets.distribution.settings import LawSettings
 from robustnets.errors import InputError
-from robustnets.evaluation.request import DEFAULT_ATTACKS, Request
+from robustnets.evaluation.request import DEFAULT_ATTACKS, Request, listed
 from robustnets.models.settings import ModelSettings
-from robustnets.quantities import Checked, Count, Number, Share, Whole
+from robustnets.quantities import Checked, Count, Number, Precision, Share, Whole
 from robustnets.storage.locating import find_checkpoints
 from robustnets.training.logs import LoggerSettings
 from robustnets.training.recipes import Recipe
@@ -21,10 +21,6 @@ from robustnets.tuning.settings import TuningSettings
 Kind = Literal["bootstrap", "seed", "paired", "bayesian", "subsample", "crossed"]
 BUILT_IN = "self"
 """As `checkpoint`: the model's target returns a trained network."""
-
-
-def _as_list(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [value]
 
 
 def _as_path(value: object) -> Path:
@@ -57,7 +53,7 @@ def _device(name: object) -> str:
     return str(name)
 
 
-Listed = BeforeValidator(_as_list)
+Listed = BeforeValidator(listed)
 Files = Annotated[list[Path], BeforeValidator(_files)]
 
 
@@ -146,17 +142,15 @@ class AttackSettings(Request):
         """The arguments of `evaluate` that say what to do."""
         attacks: list[Any] | None = self.names
         if self.method is not None:
-            attacks = [*(self._usual_names if self.names is None else self.names), self.method]
+            attacks = [*self.names_in_effect, self.method]
         shared = {name: getattr(self, name) for name in Request.model_fields}
         return shared | {"attacks": attacks, "approximation": self.approximation}
 
     @property
-    def asks_for_queries(self) -> bool:
-        return self.queries is not None if self.threats is None else "query" in self.threats
-
-    @property
-    def _usual_names(self) -> tuple[str, ...]:
-        return DEFAULT_ATTACKS if self.asks_for_queries else DEFAULT_ATTACKS[:1]
+    def names_in_effect(self) -> Sequence[str]:
+        asks_for_queries = self.queries is not None if self.threats is None else "query" in self.threats
+        usual = DEFAULT_ATTACKS if asks_for_queries else DEFAULT_ATTACKS[:1]
+        return usual if self.names is None else self.names
 
     @model_validator(mode="after")
     def _runnable(self) -> Self:
@@ -170,11 +164,11 @@ class Settings(Checked):
     out: Annotated[Path, BeforeValidator(_as_path)] = Field("runs", validate_default=True)
     """The folder in which results live."""
     seed: Whole = 0
-    """Of all training."""
+    """The seed of all training. Attacks have their own, `attack.seed`."""
     device: Annotated[str, BeforeValidator(_device)] = "auto"
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Of training. `bf16` and `fp16` are mixed, and `auto` is what is fast on this hardware."""
+    precision: Precision = "auto"
+    """The arithmetic of training. `bf16` and `fp16` are mixed, and `auto` is what is fast on this hardware."""
     checkpoint: Annotated[list[Path] | str, BeforeValidator(_checkpoint)] = Field(None, validate_default=True)
     """Your own files, in place of replicates; or `self`, if `model._target_` returns a trained network."""
     checkpoint_key: Name | None = None

@@ -63,7 +63,7 @@ class Step(Generic[Value]):
 
     @property
     def ready(self) -> bool:
-        return all(source.stored for source in self.inputs.values())
+        return all(one.stored for one in self.inputs.values())
 
     @property
     def done(self) -> bool:
@@ -78,7 +78,7 @@ class Step(Generic[Value]):
         """Why this step is computed although a similar result is stored; None if none is."""
         if self.stored:
             return "its adversarial images were not kept, so the attacks run again"
-        inputs = {name: source.digest if source.stored else None for name, source in self.inputs.items()}
+        inputs = {name: one.digest if one.stored else None for name, one in self.inputs.items()}
         similar = self._file("?" * KEY_LENGTH)
         records = filter(None, map(_readable, similar.parent.glob(similar.name)))
         closest = min((differences(record, self.settings, inputs) for record in records), key=len, default=[])
@@ -113,7 +113,7 @@ class Step(Generic[Value]):
 
     @property
     def _digests(self) -> dict[str, str]:
-        return {name: source.digest for name, source in self.inputs.items()}
+        return {name: one.digest for name, one in self.inputs.items()}
 
     def run(self, context: dict[str, Any], wait: bool) -> bool:
         """Make the file unless another job has; True if this one did."""
@@ -123,7 +123,7 @@ class Step(Generic[Value]):
             began = time.perf_counter()
 
             def finish(result: dict[str, Any]) -> Record:
-                files = {name: str(source.path) for name, source in self.inputs.items() if source.path}
+                files = {name: str(one.path) for name, one in self.inputs.items() if one.path}
                 when = {
                     "seconds": time.perf_counter() - began,
                     "finished": datetime.now(UTC).isoformat(timespec="milliseconds"),
@@ -148,8 +148,8 @@ def with_inputs(goals: Iterable[Step[Any]]) -> list[Step[Any]]:
 
     def visit(step: Step[Any] | Given[Any]) -> None:
         if isinstance(step, Step) and step not in ordered:
-            for source in step.inputs.values():
-                visit(source)
+            for one in step.inputs.values():
+                visit(one)
             ordered[step] = None
 
     for goal in goals:

@@ -1,5 +1,6 @@
 """The step that attacks a model. A large verdict is stored in parts, so that it resumes and can be shared out."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,20 +15,18 @@ from robustnets.errors import InputError
 from robustnets.evaluation.estimates import Estimate
 from robustnets.evaluation.evaluate import evaluate, score
 from robustnets.evaluation.parts import parts_of
-from robustnets.evaluation.request import DEFAULT_ATTACKS
+from robustnets.evaluation.request import THREATS
 from robustnets.evaluation.verdict import Verdict, load_verdict
 from robustnets.reports.results import Result
 from robustnets.storage.atomic import write_atomic
 from robustnets.storage.records import read_header, read_record, write_record
+from robustnets.study.estimates import verdict_passes
 from robustnets.study.keys import keyed
 from robustnets.study.replicates import sound_base
-from robustnets.study.settings import AttackSettings
 from robustnets.study.steps import Finish, Given, Step
 from robustnets.study.workspace import Network, Workspace, given_images
 
 _CLEAN_DRAWS = 2  # for each image: with thousands of images, the draws add little variance
-# For the estimate of time: passes forward and backward for an image, as the adaptive attack takes them.
-_PASSES_DETERMINISTIC, _PASSES_RANDOM, _PASSES_A_FURTHER_SOURCE, _QUERIES_A_PASS = 60, 300, 40, 6
 
 
 @dataclass(frozen=True)
@@ -96,9 +95,8 @@ def verdict_step(
         return result | Judged(verdict, clean).recorded
 
     def seconds() -> float:
-        members = lineage["defense"].get("members", 1)
-        each = space.pass_seconds(subject.load()) / members if isinstance(subject, Given) else space.seconds_per_image
-        return each * (_passes(attack, members) * len(attacked) + members * len(unattacked) / 2)
+        passes = verdict_passes(attack, lineage["defense"].get("members", 1), len(attacked), len(unattacked))
+        return passes * space.attack_pass_seconds
 
     asked = keyed("attack", attack, without=("surrogate", "save", "part")) | {"eps": attack.radius}
     inputs = {"model": subject, "images": given_images(unattacked)} | ({"surrogate": surrogate} if surrogate else {})
@@ -131,6 +129,16 @@ def verdict_step(
     return whole, parts
 
 
+def under_every_threat(verdicts: Sequence[Step[Judged]]) -> list[Step[Judged]]:
+    """A base's verdict and its defense's as `study` stores them, to be looked up and never made."""
+    wider: list[Step[Judged]] = []
+    for step in verdicts:
+        settings = step.settings | {"attack": step.settings["attack"] | {"threats": list(THREATS)}}
+        inputs = {**step.inputs, "undefended": wider[0]} if wider else step.inputs
+        wider.append(replace(step, settings=settings, inputs=inputs))
+    return wider
+
+
 def _in_mode(model: nn.Module, keep_mode: bool) -> nn.Module:
     """A file holds no mode. Dropout is what `keep_mode` is for, and batch statistics would spoil the model."""
     for module in model.modules() if keep_mode else ():
@@ -144,15 +152,6 @@ def _save_images(path: Path, verdict: Verdict, attacked: Split) -> None:
     notes = {"seed": str(verdict.seed), "draws": str(verdict.draws), "robust": repr(verdict.robust.value)}
     tensors = {"adversarial": images, "labels": attacked.labels.clone(), "rows": rows}
     write_atomic(path, safetensors.torch.save(tensors, notes))
-
-
-def _passes(attack: AttackSettings, members: int) -> float:
-    sources = 3 if attack.threats is None else len(set(attack.threats) - {"query"})
-    first = _PASSES_RANDOM if members > 1 else _PASSES_DETERMINISTIC
-    gradients = (first + (sources - 1) * _PASSES_A_FURTHER_SOURCE) * bool(sources)
-    gradients += sources * members * attack.steps * len(set(attack.names or ()) - set(DEFAULT_ATTACKS))
-    queries = attack.asks_for_queries * attack.query_budget * members
-    return (gradients + queries / _QUERIES_A_PASS) * (1 + len(attack.curve))
 
 
 def _read(path: Path) -> Judged:

@@ -61,7 +61,7 @@ class Workspace:
         """At the shape, and with the labels, that the network expects. One that cannot classify it is refused."""
         if self.job.own_model is None and not self.settings.checkpoint:
             return self._loaded
-        network = self.checkpoints[0].load() if self.settings.checkpoint else self.build(0)
+        network = self._network()
         with all_seeded(0, self.device):
             return matched(self._loaded, network, trained=bool(self.settings.checkpoint))
 
@@ -147,14 +147,14 @@ class Workspace:
         network = None if self.job.own_model is None else self.build(0)
         return load_model(path, network, key=key, sources=self.settings.defense.given_sources).to(self.device)
 
-    def pass_seconds(self, network: nn.Module) -> float:
+    def pass_seconds(self, network: nn.Module, precision: str) -> float:
         """The time that an image takes forward and backward, measured."""
         images = self.data.test.images[: 512 if self.device.type == "cuda" else 64].to(self.device) / 255
         network = network.to(self.device).eval()
         images = images.contiguous(memory_format=layout_for(network, images[:2])).requires_grad_()
         for _ in range(3):  # the first passes warm up
             began = time.perf_counter()
-            with mixed(pick_precision(self.settings.precision, self.device), self.device):
+            with mixed(pick_precision(precision, self.device), self.device):
                 answer = network(images)
             total = getattr(answer, "logits", answer).float().sum()
             if total.requires_grad:
@@ -163,5 +163,14 @@ class Workspace:
         return (time.perf_counter() - began) / len(images)
 
     @cached_property
-    def seconds_per_image(self) -> float:
-        return self.pass_seconds(self.checkpoints[0].load() if self.settings.checkpoint else self.build(0))
+    def training_pass_seconds(self) -> float:
+        return self.pass_seconds(self._network(), self.settings.precision)
+
+    @cached_property
+    def attack_pass_seconds(self) -> float:
+        """Of one member, if the checkpoint is a defense."""
+        network = self._network()
+        return self.pass_seconds(network.base if isinstance(network, RandomEnsemble) else network, "fp32")
+
+    def _network(self) -> nn.Module:
+        return self.checkpoints[0].load() if self.settings.checkpoint else self.build(0)

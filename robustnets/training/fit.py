@@ -25,7 +25,7 @@ _ALL_THE_DATA = Design("seed", 0, 0)
 def train_network(
     network: nn.Module,
     data: Dataset,
-    recipe: Recipe,
+    recipe: str | Recipe,
     *,
     design: Design = _ALL_THE_DATA,
     device: str | torch.device = "auto",
@@ -38,6 +38,7 @@ def train_network(
     """Train `network` in place from the weights that it has, and leave it on `device` in eval mode.
 
     Args:
+        recipe: a preset's name, or a `Recipe`.
         design: which examples it sees, and in which order; by default all of them, as seed replicate 0 does.
         precision: `auto`, `fp32`, or mixed `bf16` or `fp16`.
         checkpoint: a file that is saved after epochs. If it is there already, training goes on from it.
@@ -45,12 +46,12 @@ def train_network(
         advance: told how far training is, before each step.
         cuda_graph: on a GPU, record the step and replay it. Only for a network that decides nothing in Python.
     """
-    device, saved = pick_device(str(device)), None if checkpoint is None else Path(checkpoint).expanduser()
+    recipe, device = Recipe.of(recipe), pick_device(device)
+    precision, saved = pick_precision(precision, device), None if checkpoint is None else Path(checkpoint).expanduser()
     initial, resample = layer_moments(network), design.resample(len(data.train))
     network.to(device)
     layout = layout_for(network, data.train.images[:2].to(device) / 255)
     batches = Batches(data.train, resample, recipe, data.mirror, design.order_seed, device, layout)
-    precision = pick_precision(precision, device)
     module = ResidentClassifier(
         network.train(), recipe, batches, precision=precision, cuda_graph=cuda_graph, checkpoint=saved, advance=advance
     )

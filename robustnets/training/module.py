@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from robustnets.composition import read_preset
 from robustnets.errors import InputError
 from robustnets.hardware import eval_mode
 from robustnets.training.batches import Batch, checked_batch
@@ -40,13 +39,10 @@ class Classifier(lightning.LightningModule):
         super().__init__()
         if not isinstance(network, nn.Module):
             raise InputError(f"the network must be a torch.nn.Module, not {network!r}")
-        values = (read_preset("recipe", recipe) if isinstance(recipe, str) else dict(recipe)) | settings
-        if isinstance(values.get("objective"), str):
-            raise InputError(f"an objective is never loaded by its name: pass objective={values['objective']}(...)")
         if unused := [name for name in _NOT_THE_MODULES if name in settings]:
             warnings.warn(f"{', '.join(unused)}: no effect, as your Trainer and DataLoader decide", stacklevel=2)
         self.network = network
-        self.recipe = Recipe.parse(values, "recipe")
+        self.recipe = Recipe.of(recipe, **settings)
         self.objective = _objective_of(self.recipe)
         self.collapsed = False
         """Whether the guard of fast FGSM has seen catastrophic overfitting, so that its fallback has taken over."""

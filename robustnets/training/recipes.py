@@ -1,11 +1,15 @@
 """How a network is trained. The defaults are `recipe=sgd`; the other presets are in conf/recipe."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from robustnets.composition import read_preset
+from robustnets.errors import InputError
 from robustnets.quantities import Checked, Count, Number, Share, Whole
+
+Adversary = Literal["none", "fgsm", "pgd", "trades"]
 
 
 class Recipe(Checked):
@@ -35,7 +39,7 @@ class Recipe(Checked):
     """Mirror each image in every other epoch, if the data set allows it."""
     cutout: Annotated[Whole, Field(le=1024)] = 0
     """The side of a random square that is painted grey, in pixels."""
-    adversary: Literal["none", "fgsm", "pgd", "trades"] = "none"
+    adversary: Adversary = "none"
     """The objective: cross-entropy alone, fast FGSM, PGD adversarial training, or TRADES."""
     eps: Share = 0.0
     """The adversary's L-infinity radius, for images in [0, 1]."""
@@ -48,6 +52,14 @@ class Recipe(Checked):
     objective: Callable[..., Any] | None = None
     """Your own objective, in place of `adversary`: (network, images, labels) -> (each image's loss, logits)."""
 
+    @classmethod
+    def of(cls, recipe: "str | Recipe | Mapping[str, Any]", **changes: Any) -> Self:
+        """From a preset's name, a recipe or its settings, with `changes` to its fields."""
+        values = (read_preset("recipe", recipe) if isinstance(recipe, str) else dict(recipe)) | changes
+        if isinstance(values.get("objective"), str):
+            raise InputError(f"an objective is never loaded by its name: pass objective={values['objective']}(...)")
+        return cls.parse(values, "recipe")
+
     @model_validator(mode="after")
     def _one_objective(self) -> Self:
         if isinstance(self.objective, type):
@@ -57,6 +69,8 @@ class Recipe(Checked):
                 "recipe.objective is the whole loss: use it with recipe=sgd, or with recipe.adversary=none "
                 "and recipe.label_smoothing=0"
             )
+        if self.adversary != "none" and "eps" not in self.model_fields_set:
+            raise ValueError(f"recipe.adversary={self.adversary} needs a radius, such as recipe.eps=8/255")
         return self
 
     @property
@@ -71,7 +85,7 @@ class Recipe(Checked):
 
     def against(self, adversary: str, eps: float) -> Self:
         """This recipe with another objective: that adversary, guarded."""
-        return self.parse(dict(self) | {"adversary": adversary, "eps": eps, "guard": True, "objective": None})
+        return self.of(self, adversary=adversary, eps=eps, guard=True, objective=None)
 
     def schedule(self, done: float) -> float:
         """The rate's multiplier once the share `done` of the steps is taken."""

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from robustnets.composition import read_preset
 from robustnets.data.dataset import Dataset
 from robustnets.data.matching import matched
 from robustnets.defense.committee import Committee
@@ -58,14 +57,12 @@ def tune(
     asked, data = TuningSettings.parse(given | settings), _suited(data, model)
     if laws is None:
         laws = fit_laws([model]) if any(one.needs_laws for one in candidates_for(asked, model, data)) else {}
-    base_recipe, place = _recipe(recipe), pick_device(str(device))
+    recipe, place = Recipe.of(recipe), pick_device(device)
 
     def network_for(candidate: TuningSettings) -> nn.Module | None:
         if not candidate.epochs:
             return own_copy(model).to(place)
-        retrained = _trained(
-            model, data, laws, candidate, base_recipe, seed, progress, device=place, precision=precision
-        )
+        retrained = _trained(model, data, laws, candidate, recipe, seed, progress, device=place, precision=precision)
         return retrained.network if retrained.status == "ok" else None
 
     tuning = search(asked, asked.control(replicate=False), network_for, data, laws, progress)
@@ -98,7 +95,7 @@ def retrain(
     asked = asked.but(mirror=asked.mirror and data.mirror)
     if laws is None:
         laws = fit_laws([model]) if asked.needs_laws else {}
-    retrained = _trained(model, data, laws, asked, _recipe(recipe), seed, progress, device=device, precision=precision)
+    retrained = _trained(model, data, laws, asked, recipe, seed, progress, device=device, precision=precision)
     if retrained.status != "ok":
         raise InputError(f"the retrained network is unusable ({retrained.status}); change rate or epochs")
     return defended(retrained.network, laws, asked).to(device_of(model, torch.device("cpu")))
@@ -109,13 +106,13 @@ def _trained(
     data: Dataset,
     laws: Mapping[str, Law],
     settings: RetrainingSettings,
-    recipe: Recipe,
+    recipe: str | Recipe,
     seed: int,
     progress: bool,
     **options: Any,
 ) -> Retrained:
     with progress_bar("training further", show=progress) as advance:
-        return train_further(model, data, laws, settings, recipe, seed, advance=advance, **options)
+        return train_further(model, data, laws, settings, Recipe.of(recipe), seed, advance=advance, **options)
 
 
 def _suited(data: Dataset, model: nn.Module) -> Dataset:
@@ -124,7 +121,3 @@ def _suited(data: Dataset, model: nn.Module) -> Dataset:
     if isinstance(model, RandomEnsemble | Committee):
         raise InputError("the model is a defense already; give its .base")
     return matched(data, model, trained=True).with_train_images(None)
-
-
-def _recipe(recipe: str | Recipe) -> Recipe:
-    return Recipe.parse(read_preset("recipe", recipe), "recipe") if isinstance(recipe, str) else recipe

@@ -1,13 +1,13 @@
 """The settings of further training and of tuning. Checking them needs no torch."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from robustnets.defense.settings import DrawSettings, EnsembleSettings
 from robustnets.errors import InputError, require_choice
 from robustnets.quantities import Count, Number, Whole, parse_eps
-from robustnets.training.recipes import Recipe
+from robustnets.training.recipes import Adversary, Recipe
 from robustnets.tuning.candidates import CHOSEN, SEARCHES
 
 
@@ -29,7 +29,7 @@ class RetrainingSettings(EnsembleSettings):
     """Epochs of further training, with the draws on."""
     rate: Annotated[Number, Field(gt=0)] = 0.5
     """Multiplies the recipe's learning rates in that training."""
-    adversary: Literal["none", "fgsm", "pgd", "trades"] | None = None
+    adversary: Adversary | None = None
     """The adversary in that training; by default the recipe's."""
     eps: Annotated[Number, BeforeValidator(lambda eps: parse_eps(eps, "linf"))] = 2 / 255
     """The L-infinity radius of that adversary, and of the attack that tuning resists."""
