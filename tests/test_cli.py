@@ -244,7 +244,7 @@ def test_a_settings_file_as_people_save_it(cli, tmp_path, monkeypatch, content):
     assert (seen[0].model.name, seen[0].recipe.lr, seen[0].attack.eps, seen[0].seed) == ("vgg16", 0.01, 2 / 255, 4)
 
 
-@pytest.mark.parametrize("content", ["seed: 1\nseed: 2\n", "recipe:\n\tlr: 1\n", "seed=1\n", "- seed\n"])
+@pytest.mark.parametrize("content", ["seed: 1\nseed: 2\n", "recipe:\n\tlr: 1\n", "seed=1\n", "- seed\n", "# nothing\n"])
 def test_a_broken_settings_file_is_named(cli, tmp_path, content):
     (tmp_path / "mine.yaml").write_text(content)
     assert "mine.yaml" in cli("train --settings mine.yaml", status=2)

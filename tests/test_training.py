@@ -193,6 +193,16 @@ def test_an_unknown_precision_or_device_is_refused(digits, wrong):
         train_network(OwnNet(), digits, "fast", **wrong)
 
 
+def test_a_network_that_returns_a_dict_trains_as_its_logits_would(digits, tmp_path):
+    class Named(OwnNet):
+        def forward(self, images):
+            return {"logits": super().forward(images), "features": images.flatten(1)}
+
+    options = {"recipe": "fast_fgsm", "epochs": 1, "out": tmp_path}
+    named, plain = (read_header(train_one(digits, model=model, **options)[0]).result for model in (Named, OwnNet))
+    assert named == plain and rn.plan("evaluate", Named, digits, out=tmp_path).seconds > 0
+
+
 def test_precision_follows_the_hardware(monkeypatch):
     for native, expected in ((True, "bf16"), (False, "fp32")):
         monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda native=native: native)

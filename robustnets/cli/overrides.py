@@ -34,11 +34,13 @@ def read_settings_file(path: Path) -> list[str]:
     try:
         with path.open("rb") as file:
             values = OmegaConf.to_container(OmegaConf.load(file))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
+        raise InputError(f"{path}{line} is not valid YAML: {error.problem}") from None
     except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())[:200]}") from None
-    if not isinstance(values, dict) or any(
-        value is None and re.search("[=: ]", str(key)) for key, value in values.items()
-    ):
+    values = values if isinstance(values, dict) else {}
+    if not values or any(value is None and re.search("[=: ]", str(key)) for key, value in values.items()):
         raise InputError(f"{path} must hold settings, such as `seed: 1`")
     return [f"{name}={value if preset_names(name) else _in_grammar(value)}" for name, value in dotted(values)]
 

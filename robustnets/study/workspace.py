@@ -21,6 +21,7 @@ from robustnets.errors import InputError
 from robustnets.hardware import eval_mode, layout_for, mixed, pick_device, pick_precision
 from robustnets.models.architecture import Architecture
 from robustnets.models.layers import Normalized
+from robustnets.outputs import tensors_in
 from robustnets.seeds import all_seeded
 from robustnets.storage.checkpoints import key_if_held, read_checkpoint
 from robustnets.storage.records import content_hash
@@ -156,7 +157,7 @@ class Workspace:
             began = time.perf_counter()
             with mixed(pick_precision(precision, self.device), self.device):
                 answer = network(images)
-            total = getattr(answer, "logits", answer).float().sum()
+            total = tensors_in(answer)[0].float().sum()
             if total.requires_grad:
                 total.backward()
             total.item()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from robustnets.defense.sampler import Sampler
 from robustnets.defense.settings import DrawSettings
 from robustnets.distribution.laws import CentredLaw, Law
-from robustnets.storage.checkpoints import plain_name
+from robustnets.storage.contents import plain_name
 
 
 class Members(nn.Module):

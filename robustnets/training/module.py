@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from robustnets.errors import InputError
 from robustnets.hardware import eval_mode
+from robustnets.outputs import logits_in
 from robustnets.training.batches import Batch, checked_batch
 from robustnets.training.objectives.adversarial import Adversarial
 from robustnets.training.objectives.cross_entropy import CrossEntropy
@@ -56,12 +57,13 @@ class Classifier(lightning.LightningModule):
 
     def forward(self, images: Tensor) -> Tensor:
         """Logits, (N, classes)."""
-        return self.network(images)
+        return logits_in(self.network(images))
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         self._last_batch = images, labels, weights = checked_batch(batch)
         fallback = self.objective.fallback if self.collapsed and isinstance(self.objective, FastFGSM) else None
-        match (fallback or self.objective)(self.network, images, labels):
+        network = self if self.recipe.objective is None else self.network  # a user's may need more than logits
+        match (fallback or self.objective)(network, images, labels):
             case (Tensor() as losses, Tensor() as logits) if losses.shape == labels.shape and logits.ndim == 2:
                 loss = (losses if weights is None else losses * weights).mean()
             case _:
@@ -84,7 +86,7 @@ class Classifier(lightning.LightningModule):
         """Test guarded fast FGSM for catastrophic overfitting, and return the scores. Other objectives have none."""
         if not (isinstance(self.objective, FastFGSM) and self.objective.fallback):
             return {}
-        scores = self.objective.guard(self.network, batch.images, batch.labels)
+        scores = self.objective.guard(self, batch.images, batch.labels)
         self.collapsed |= self.trainer.strategy.reduce_boolean_decision(has_collapsed(scores), all=False)
         return scores
 
@@ -106,7 +108,7 @@ class Classifier(lightning.LightningModule):
         if eps := self.objective.eps if isinstance(self.objective, Adversarial) else self.recipe.eps:
             # Lightning validates in inference mode, whose tensors take no gradient until they are copied.
             with torch.inference_mode(False), eval_mode(self.network):
-                attacked = PGD(eps, _VALIDATION_STEPS).perturb(self.network, images.clone(), labels.clone())
+                attacked = PGD(eps, _VALIDATION_STEPS).perturb(self, images.clone(), labels.clone())
             withstood = (logits.argmax(1) == labels) & (self(attacked).argmax(1) == labels)
             scores["robust_accuracy"] = withstood.float().mean()
         named = {f"{stage}_{name}": score for name, score in scores.items()}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from robustnets.data.dataset import Split
+from robustnets.outputs import logits_in
 from robustnets.storage.checkpoints import read_network
 
 Status = Literal["ok", "diverged", "collapsed", "at chance"]
@@ -61,7 +62,7 @@ def logits_of(network: nn.Module, split: Split, device: torch.device, layout: to
     """(N, classes), on the CPU."""
     batches = split.images.split(1024 if device.type == "cuda" else 128)
     return torch.cat(
-        [network(images.to(device, torch.float32, memory_format=layout) / 255) for images in batches]
+        [logits_in(network(images.to(device, torch.float32, memory_format=layout) / 255)) for images in batches]
     ).cpu()
 
 
