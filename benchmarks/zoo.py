@@ -55,9 +55,7 @@ def against_peers(found):
             seconds = [seconds[0] + ours["seconds"], seconds[1] + auto["seconds"] / count]
     if pooled:  # the models share their images, so an image's mean over the models is the unit
         lead = paired_difference(*(estimate_accuracy(side) for side in torch.tensor(pooled).mean(0)))
-        print(
-            f"\nRandom models, pooled: {lead.in_points()} points on the better peer, {seconds[1] / seconds[0]:.0f} times as fast."
-        )
+        print(f"\nRandom models, pooled: {lead.in_points()} points on the better peer; {seconds[1] / seconds[0]:.0f}x.")
 
 
 def main():

@@ -257,7 +257,7 @@ def test_a_target_class_is_reached_where_a_linear_program_says_so():
 
 def test_accuracy_by_class():
     by_class = rn.evaluate(NoisyLinear(), IMAGES, LABELS, EPS, **WHITEBOX).by_class
-    assert by_class["robust"].tolist() == pytest.approx([TRUTH[LABELS == label].mean().item() for label in (0, 1)])
+    assert by_class["robust"].tolist() == pytest.approx([TRUTH[label == LABELS].mean().item() for label in (0, 1)])
     assert by_class["images"].tolist() == LABELS.bincount().tolist()
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,8 @@ from robustnets.defense.ensemble import RandomEnsemble
 OWN = "the model's own gradient"
 GIVEN = "the given approximation"
 MEMBER = "one member a step"
+DETECTOR = "with the detector"
+_TELLING = 0.2  # of the rejections, that a statistic must explain; one that has no say explains few
 _MOST_ALONE = 5  # networks of a mixture that are tried one by one
 _SMOOTHING = 0.25  # of eps, for each pixel: enough to average over jumps, and little enough to stay near the point
 
@@ -66,23 +69,43 @@ def variations(victim: Victim, best: Approximation, ball: Ball, images: Tensor) 
     yield Approximation(f"{best.name}, averaged over input noise", smoothed)
 
 
-def with_detector(victim: Victim, images: Tensor) -> Iterator[Approximation]:
-    """The classifier together with each threshold that the model tests, as one more class that means "rejected"
-    (Carlini and Wagner, https://arxiv.org/abs/1705.07263). Most of `images` are taken to pass each threshold."""
+def with_detector(probes: Tensor, rejected: Tensor) -> Iterator[Approximation]:
+    """The classifier together with its detector, as one more class that means "rejected" (Carlini and Wagner,
+    https://arxiv.org/abs/1705.07263). Which statistics raise the alarm, and where, is learnt from `probes`."""
     for name, options in _UNMASKINGS.items():
-        sides: list[Tensor] = []
+        yield Approximation(f"{name}, {DETECTOR}", _WithDetector(probes, rejected, options))
 
-        def logits(victim: Victim, points: Tensor, options: Any = options, sides: list[Tensor] = sides) -> Tensor:
-            if not sides:
-                block = _run_unmasked(victim, images.clone(), **options)[0]
-                gates, scores = torch.stack(block.gates).detach(), block.logits[0].detach()
-                sides.append(-gates.median(1).values.sign() * scores.std() / gates.std(1).clamp(min=1e-30))
-            block = _run_unmasked(victim, points, **options)[0]
-            alarm = (sides[0][:, None] * torch.stack(block.gates)).amax(0)
-            scores = torch.cat(block.logits, 1).mean(1)
-            return torch.cat([scores, (scores.amax(1) + alarm)[:, None]], 1)[:, None]
 
-        yield Approximation(f"{name}, with the detector", logits)
+@dataclass
+class _WithDetector:
+    probes: Tensor
+    rejected: Tensor
+    options: dict[str, Any]
+    alarms: tuple[Tensor, Tensor, Tensor] | None = None
+    """The statistics that matter; what brings each to the scale of logits, rising towards rejection; its threshold."""
+
+    def __call__(self, victim: Victim, images: Tensor) -> Tensor:
+        self.alarms = self.alarms or self._calibrated(victim)
+        (which, scale, threshold), (scores, statistics) = self.alarms, self._read(victim, images)
+        alarm = (scale * statistics[:, which] - threshold).amax(1)
+        return torch.cat([scores, (scores.amax(1) + alarm)[:, None]], 1)[:, None]
+
+    def _read(self, victim: Victim, images: Tensor) -> tuple[Tensor, Tensor]:
+        block, _ = _run_unmasked(victim, images, **self.options)
+        scores = torch.cat(block.logits, 1).mean(1) if block.logits else _own(victim, images)[:, 0]
+        return scores, torch.stack(block.statistics, 1)
+
+    def _calibrated(self, victim: Victim) -> tuple[Tensor, Tensor, Tensor]:
+        """A threshold is taken to be the furthest value that was accepted, on either side."""
+        parts = [[one.detach() for one in self._read(victim, part.clone())] for part in self.probes.split(victim.batch)]
+        scores, statistics = map(torch.cat, zip(*parts, strict=True))
+        which = torch.arange(statistics.shape[1], device=scores.device).repeat(2)
+        scale = scores.std() / statistics.std(0).clamp(min=1e-30)
+        scale = torch.cat([scale, -scale])
+        values = scale * statistics[:, which]
+        threshold = values[~self.rejected].amax(0)
+        telling = (values[self.rejected] > threshold).float().mean(0) > _TELLING
+        return which[telling], scale[telling], threshold[telling]
 
 
 _UNMASKINGS: dict[str, dict[str, Any]] = {

@@ -13,8 +13,12 @@ from torch.overrides import TorchFunctionMode
 
 _ROUNDINGS = {"round", "floor", "ceil", "trunc", "sign"}
 _DECISIONS = {"softmax", "log_softmax", "sigmoid", "tanh", "argmax", "max", "topk", "sort", "argsort"}
-_THRESHOLDS = {"gt", "ge", "lt", "le", "__gt__", "__ge__", "__lt__", "__le__"}
-_ENTRANCES = {"conv1d", "conv2d", "linear", "matmul", "__matmul__", "einsum", "interpolate", "pad", "grid_sample"}
+_REVERSED = {"argmin", "min"}  # decisions among distances
+_READINGS = {"gt", "ge", "lt", "le", "__gt__", "__ge__", "__lt__", "__le__", "numpy", "tolist", "unbind", "__getitem__"}
+_ENTRANCES = {  # where an image meets a network, or is moved so that it no longer lines up with the one that came in
+    *("conv1d", "conv2d", "linear", "matmul", "__matmul__", "einsum"),
+    *("interpolate", "pad", "grid_sample", "avg_pool2d", "flip", "roll", "permute", "transpose", "__getitem__"),
+}
 _DEPTH = 8  # operations between a softmax and the decision that is taken from it: sums, means, stacks and a log
 
 
@@ -34,12 +38,13 @@ class Unmasked(TorchFunctionMode):
         super().__init__()
         self.logits: list[Tensor] = []
         """Those that went into a softmax or a vote, each as (N, networks, classes)."""
-        self.gates: list[Tensor] = []
-        """For each value (N,) that was compared with a threshold, as a detector's is: by how much it is above."""
+        self.statistics: list[Tensor] = []
+        """Each value (N,) that the model compared or read out, as a detector does with its test statistic."""
         self.running = True
         self._images, self._classes, self._identity, self._force_grad = images, classes, identity, force_grad
         self._joined = {images.shape: images.clone()}  # by shape, the latest image that is in the graph
         self._decided: set[Any] = set()
+        self._last_read: Tensor | None = None
 
     def __exit__(self, *error: Any) -> None:
         self.running = False
@@ -54,6 +59,7 @@ class Unmasked(TorchFunctionMode):
         first = args[0] if args else None
         if not (isinstance(first, Tensor) and first.requires_grad):
             return func(*args, **kwargs)
+        self._note_statistic(name, first)
         if name in ("numpy", "__array__"):
             return func(first.detach(), *args[1:], **kwargs)
         if name == "detach" and not self._identity:
@@ -61,14 +67,24 @@ class Unmasked(TorchFunctionMode):
         result = func(*args, **kwargs)
         if name in _ROUNDINGS:
             result = result.detach() + (first - first.detach())
-        elif name in _DECISIONS and (logits := self._by_network(first)) is not None and not self._follows(first):
-            self.logits.append(logits)
+        elif (
+            name in _DECISIONS | _REVERSED
+            and (logits := self._by_network(first)) is not None
+            and not self._follows(first)
+        ):
+            self.logits.append(-logits if name in _REVERSED else logits)
             self._decided.add(first.grad_fn)
-        elif name in _THRESHOLDS and first.numel() == len(self._images) and len(args) == 2:
-            self.gates.append((first - args[1]).flatten())
         if not self._identity and self._is_image(result) and result.requires_grad:
             self._joined[result.shape] = result
         return result
+
+    def _note_statistic(self, name: str, tensor: Tensor) -> None:
+        count = len(self._images)
+        if name in _READINGS and tensor.numel() == count and tensor is not self._last_read:
+            self.statistics.append(tensor.flatten())
+            self._last_read = tensor
+        elif name in ("argmax", "max") and tensor.shape == (count, 2):  # a detector that is a classifier
+            self.statistics.append(tensor[:, 1] - tensor[:, 0])
 
     def _is_image(self, value: Any) -> bool:
         like = self._images

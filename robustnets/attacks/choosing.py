@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from robustnets.attacks.approximations import OWN, candidates, variations, with_detector
+from robustnets.attacks.approximations import OWN, candidates, variations
 from robustnets.attacks.ball import Ball
 from robustnets.attacks.descent import Descent
 from robustnets.attacks.goal import Goal
@@ -30,13 +30,17 @@ _NEAR_THE_BEST = 0.8  # of its progress; so few images cannot rank the ones abov
 
 
 def with_approximations(
-    victim: Victim, images: Tensor, goal: Goal, ball: Ball, given: nn.Module | None = None, detector: bool = False
+    victim: Victim,
+    images: Tensor,
+    goal: Goal,
+    ball: Ball,
+    given: nn.Module | None = None,
+    more: Iterable[Approximation] = (),
 ) -> Victim:
     """`victim`, with the approximations worth attacking it through; with none if nothing gives a gradient."""
     trial = _Trial(victim.stream("approximations"), images, goal, ball)
     trial.add(candidates(victim, images, given), must_work=given is not None)
-    if detector:
-        trial.add(with_detector(victim, images[:_TRIAL_IMAGES]))
+    trial.add(more)
     if trial.working:
         trial.add(variations(victim, trial.ranked()[0], ball, images))
     return replace(victim, approximations=tuple(map(trial.with_precision, trial.ranked())))
@@ -58,14 +62,7 @@ class _Trial:
         """Keep those with a gradient of their own. With `must_work`, a failure of the first is the user's to mend."""
         for number, approximation in enumerate(approximations):
             try:
-                gradient, logits = self._gradient(approximation)
-                if gradient.any() and not any(_cosine(gradient, seen).min() > _SAME for seen in self.working.values()):
-                    noisy = not all(torch.equal(logits, self._gradient(approximation, draw)[1]) for draw in self._draws)
-                    spread = (logits.amax(2) - logits.amin(2)).median().item() or 1.0
-                    noisy = noisy or approximation.averaged or (self.victim.random and approximation.exact)
-                    self.working[replace(approximation, noisy=noisy, spread=spread, networks=logits.shape[1])] = (
-                        gradient
-                    )
+                self._add(approximation)
             except Exception as error:  # a model that is run in a way that it does not expect can raise anything
                 if is_out_of_memory(error):
                     raise
@@ -73,6 +70,19 @@ class _Trial:
                     raise InputError(
                         f"approximation must map images to differentiable (images, classes) scores: {first_line(error)}"
                     ) from error
+
+    def _add(self, approximation: Approximation) -> None:
+        gradient, logits = self._gradient(approximation)
+        if not gradient.any():
+            return
+        noisy = approximation.averaged or (self.victim.random and approximation.exact)
+        noisy = noisy or not all(torch.equal(logits, self._gradient(approximation, draw)[1]) for draw in self._draws)
+        # One draw of a random choice is one of its networks, so only like is compared with like.
+        if not any(
+            other.noisy == noisy and _cosine(gradient, seen).min() > _SAME for other, seen in self.working.items()
+        ):
+            spread = (logits.amax(2) - logits.amin(2)).median().item() or 1.0
+            self.working[replace(approximation, noisy=noisy, spread=spread, networks=logits.shape[1])] = gradient
 
     def ranked(self) -> list[Approximation]:
         if len(self.working) < 2:
@@ -97,7 +107,7 @@ class _Trial:
 
     @property
     def _draws(self) -> range:
-        return range(1, 5 if self.victim.random else 2)
+        return range(1, 9 if self.victim.random else 2)
 
     def _gradient(self, approximation: Approximation, draw: int = 0) -> tuple[Tensor, Tensor]:
         points = self.probe.clone().requires_grad_()

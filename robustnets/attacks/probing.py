@@ -1,6 +1,7 @@
 """Finding out what kind of model this is, from a few calls."""
 
 from dataclasses import replace
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +14,9 @@ from robustnets.hardware import rows_per_call
 SAMPLE = 64
 """Images on which what a model offers is checked."""
 _CALLS = 48  # a choice made once a call, and one time in ten, is then missed under 1% of the time
+_AT_CHANCE = 0.2  # of accuracy: three standard errors on that sample
 _FAR_WORSE = 3  # times less accurate than `forward`: such a `predict` may expect other inputs
-_WRAP = "To judge what it serves, give the model a `predict(images)` that returns a tensor of class numbers."
+_WRAP = "Give the model a predict(images) that returns a tensor of class numbers, or set use_predict=False."
 
 
 def probe(
@@ -24,19 +26,23 @@ def probe(
     seed: int = 0,
     batch: int | None = None,
     use_predict: bool | None = None,
-) -> tuple[Victim, list[str]]:
-    """`model` as a victim, with its classes, its outputs and its randomness; and warnings about it."""
-    dtype = next((tensor.dtype for tensor in model.parameters() if tensor.is_floating_point()), images.dtype)
+) -> tuple[Victim, str | None]:
+    """`model` as a victim, with its classes, its outputs and its randomness; and why its `predict`, if it has one
+    that cannot be scored, was passed over."""
+    dtype = next(
+        (tensor.dtype for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point()),
+        images.dtype,
+    )
     victim = Victim(model, seed, batch or rows_per_call(images), images.device, dtype)
     sample, truth = images[: min(SAMPLE, victim.batch)], labels[: min(SAMPLE, victim.batch)]
     victim = _with_outputs(victim, sample, truth)
     if labels.max() >= victim.classes:
         raise InputError(f"a label is {labels.max()}, and the model has {victim.classes} classes")
-    victim, warnings = _with_predict(victim, images[:SAMPLE], labels[:SAMPLE], use_predict)
+    victim, passed_over = _with_predict(victim, images[:SAMPLE], labels[:SAMPLE], use_predict)
     moved = (0.9 * sample[:2]).flip(-1)  # a model may behave otherwise away from clean images
     looking = victim.stream("randomness")
     victim = replace(victim, random=varies(looking, sample[:8], 2) or varies(looking, moved, _CALLS))
-    return _with_layout(victim, sample[:2]), warnings
+    return _with_layout(victim, sample[:2]), passed_over
 
 
 def varies(victim: Victim, images: Tensor, calls: int) -> bool:
@@ -54,23 +60,27 @@ def _with_outputs(victim: Victim, images: Tensor, labels: Tensor) -> Victim:
     victim, answer = _first_answer(victim, images)
     tensors = tensors_in(answer)
     fitting = {
-        place: (tensor.argmax(1) == labels).float().mean().item()
+        place: (tensor[: len(labels)].argmax(1) == labels).float().mean().item()
         for place, tensor in enumerate(tensors)
-        if tensor.ndim == 2 and len(tensor) == len(images) and tensor.shape[1] > 1
+        if tensor.ndim == 2 and len(tensor) == victim.padded(len(images)) and tensor.shape[1] > 1
     }
     if not fitting:
         found = f"shape {tuple(tensors[0].shape)}" if tensors else f"a {type(answer).__name__}"
         raise InputError(
             f"the model must return (images, classes) scores for two classes or more, and returned {found}"
         )
-    # Features are at chance. Among heads that classify, the main one comes first by convention.
-    output = next(place for place, accuracy in fitting.items() if accuracy >= max(fitting.values()) / 2)
+    # Scores are narrower than features, and the main head comes before an auxiliary one. One that is at chance, where
+    # another is far above it, is no head at all.
+    widths = {place: tensors[place].shape[1] for place in fitting}
+    above = {place: accuracy - 1 / widths[place] for place, accuracy in fitting.items()}
+    idle = {place: abs(gain) < _AT_CHANCE < max(above.values()) / 2 for place, gain in above.items()}
+    output = min(fitting, key=lambda place: (widths[place] <= int(labels.max()), idle[place], widths[place]))
     scores = tensors[output].detach().double()
     if scores.isnan().any():
         raise InputError("the model returns NaN for clean images")
     # Probabilities, percentages and counts of votes all have the same total for every image.
     totals = scores.sum(1)
-    total = totals[0] if len(totals) > 1 else 1
+    total = totals[0] if len(images) > 1 else 1
     shares = bool((scores >= 0).all() and ((totals - total).abs() < 0.01 * total).all())
     return replace(victim, classes=scores.shape[1], output=output, probabilities=shares)
 
@@ -95,11 +105,11 @@ def _first_answer(victim: Victim, images: Tensor) -> tuple[Victim, object]:
     raise InputError(f"the model {what} images of shape {tuple(images.shape[1:])}: {cause}") from failure
 
 
-def _with_predict(victim: Victim, images: Tensor, labels: Tensor, asked: bool | None) -> tuple[Victim, list[str]]:
+def _with_predict(victim: Victim, images: Tensor, labels: Tensor, asked: bool | None) -> tuple[Victim, str | None]:
     """`predict` is believed if it answers these images with class numbers that are not far worse than `forward`'s."""
     offered = getattr(victim.model, "predict", None)
     if asked is False or (not asked and (not callable(offered) or isinstance(offered, nn.Module))):
-        return victim, []
+        return victim, None
     for needs_grad in (victim.needs_grad, True):
         serving = replace(victim, uses_predict=True, needs_grad=needs_grad)
         try:
@@ -112,7 +122,7 @@ def _with_predict(victim: Victim, images: Tensor, labels: Tensor, asked: bool | 
     else:
         if asked:
             raise InputError(f"predict(images) cannot be scored: {cause}. {_WRAP}")
-        return victim, [f"predict(images) cannot be scored ({cause}), so this verdict is on forward. {_WRAP}"]
+        return victim, f"predict(images) cannot be scored ({cause}), so this verdict is on forward. {_WRAP}"
     answered = (served >= 0) & (served < victim.classes)
     ours, plain = ((found == labels)[answered].sum() for found in (served, victim.stream("probe").labels(images)))
     if not asked and not isinstance(victim.model, RandomEnsemble) and _FAR_WORSE * (ours + 1) < plain:
@@ -120,7 +130,7 @@ def _with_predict(victim: Victim, images: Tensor, labels: Tensor, asked: bool | 
             f"predict gets {ours} of {answered.sum()} clean images right and forward {plain}, so predict may expect "
             "other inputs. Set use_predict=False to judge forward, or use_predict=True to judge predict"
         )
-    return serving, []
+    return serving, None
 
 
 def _with_layout(victim: Victim, images: Tensor) -> Victim:
@@ -132,6 +142,6 @@ def _with_layout(victim: Victim, images: Tensor) -> Victim:
     try:
         faster.stream("probe").scores(images)
         faster.stream("probe").labels(images)
-    except (RuntimeError, ValueError):
+    except InputError:
         return victim
     return faster

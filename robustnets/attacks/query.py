@@ -65,7 +65,7 @@ def _search(
         answers = []
         for side in (reach, -reach):
             query = at(leaning[rows] + side * pattern, clean[rows])
-            answers.append(margin := goal[rows].margins(victim.scores(query)).nan_to_num(0).clamp(-1e15, 1e15))
+            answers.append(margin := victim.margins(query, goal[rows]))
             lower = margin < lowest[rows]
             best[rows[lower]], lowest[rows[lower]] = query[lower], margin[lower].to(lowest)
         gap, memory = (answers[0] - answers[1]).to(lowest), max(1 / (pair + 1), _FORGETTING)

@@ -5,8 +5,11 @@ from torch import Tensor
 
 from robustnets.attacks.goal import Goal
 from robustnets.attacks.victim import Victim
+from robustnets.defense.ensemble import RandomEnsemble
 
-_DRAWS = 6  # for each of two points of a random model; on common random numbers, few tell them apart
+# Draws for each of two points that are compared. One of three networks, chosen at random, is missed by 16 once in 650
+# times. Our ensembles' answers are dear and vary smoothly, so that on common random numbers a few tell points apart.
+_DRAWS, _ENSEMBLE_DRAWS = 16, 6
 _SOFTNESS = 0.3  # of the margins' spread: a draw this near the boundary counts as partly right
 _TIE_BREAK = 0.01  # far from the boundary, where no draw changes sides, the margin itself decides
 _SURE = 2.5  # standard deviations: beyond them, under 1% of draws differ
@@ -59,7 +62,9 @@ class Standing:
     def _margins(self, rows: Tensor, points: Tensor) -> Tensor:
         """(rows, draws). Within one comparison, every call has the same draws."""
         victim = self._victim.stream("standing", self._comparisons)
-        return torch.stack([victim.margins(points, self._goal[rows]) for _ in range(_DRAWS if victim.random else 1)], 1)
+        draws = _ENSEMBLE_DRAWS if isinstance(victim.model, RandomEnsemble) else _DRAWS
+        draws = draws if victim.random else 1
+        return torch.stack([victim.margins(points, self._goal[rows]) for _ in range(draws)], 1)
 
 
 def spread_of(margins: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -15,10 +15,11 @@ from torch.utils._pytree import tree_leaves
 
 from robustnets.attacks.goal import Goal
 from robustnets.defense.ensemble import RandomEnsemble
-from robustnets.errors import InputError
+from robustnets.errors import InputError, first_line, is_out_of_memory
 from robustnets.seeds import all_seeded, derive_seed
 
 SMALLEST_PROBABILITY = 1e-37  # float32 holds nothing much smaller
+_MAIN_OUTPUTS = ("logits", "out")  # as Hugging Face and torchvision name it
 _UNANIMOUS = 3  # the least margin of a unanimous vote: the log of 20 to 1
 _LARGEST_MARGIN = 1e15  # its square still fits in float32
 
@@ -76,12 +77,15 @@ class Victim:
 
     def scores(self, images: Tensor) -> Tensor:
         """(N, classes): what the model answers, on a log scale."""
-        return torch.cat([self.log_scale(self.ask(self.forward, part)).detach() for part in images.split(self.batch)])
+        with _blamed():
+            parts = [self.ask(self.forward, part)[: len(part)] for part in images.split(self.batch)]
+        return self.log_scale(torch.cat(parts).detach())
 
     def labels(self, images: Tensor) -> Tensor:
         """(N,): what the model serves, in as few calls as fit. An answer with NaN is -1."""
         parts = images.tensor_split(-(-len(images) // self.batch))
-        return torch.cat([self.as_labels(self.ask(self.serve, part), len(part)) for part in parts])
+        with _blamed():
+            return torch.cat([self._as_labels(self.ask(self.serve, part), part) for part in parts])
 
     def margins(self, images: Tensor, goal: Goal) -> Tensor:
         """(N,): how far one served answer is from being fooled. Its sign is always that of the served label."""
@@ -103,7 +107,7 @@ class Victim:
             torch.autocast(self.device.type, torch.bfloat16, enabled=bfloat16 and approximation.bfloat16),
             self._next_draw(),
         ):
-            logits = approximation.logits(self, self._copied(images))
+            logits = approximation.logits(self, self._copied(images))[: len(images)]
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
     def ask(self, method: Callable[[Tensor], Any], images: Tensor) -> Any:
@@ -123,17 +127,23 @@ class Victim:
     def log_scale(self, scores: Tensor) -> Tensor:
         return scores.clamp(min=SMALLEST_PROBABILITY).log() if self.probabilities else scores.clamp(min=-1e30)
 
-    def as_labels(self, answer: Any, count: int) -> Tensor:
-        served = torch.as_tensor(answer, device=self.device).detach()
+    def _as_labels(self, answer: Any, images: Tensor) -> Tensor:
+        if isinstance(answer, tuple) and (
+            arrays := [torch.as_tensor(part) for part in answer if hasattr(part, "shape")]
+        ):
+            answer = min(arrays, key=torch.is_floating_point)  # labels, beside confidences
+        elif isinstance(answer, list):
+            answer = [-1 if label is None else label for label in answer]
+        served, count = torch.as_tensor(answer, device=self.device).detach(), self.padded(len(images))
         if served.ndim == 2 and served.shape[1] > 1 and len(served) == count:
-            return (
-                (served if served.is_floating_point() else served.long())
-                .argmax(1)
-                .masked_fill_(served.isnan().any(1), -1)
-            )
+            served = served.double().argmax(1).masked_fill_(served.isnan().any(1), -1)
         if served.numel() != count or (served != served.long()).any():
             raise InputError(f"it gives {served.dtype} values of shape {tuple(served.shape)}, and not class numbers")
-        return served.flatten().long()
+        return served.flatten()[: len(images)].long()
+
+    def padded(self, count: int) -> int:
+        """A lone image is sent twice, as a model that uses `squeeze` or batch statistics fails on one."""
+        return 2 if count == 1 and self.batch > 1 else count
 
     @cached_property
     def seeded(self) -> Any:
@@ -160,10 +170,22 @@ class Victim:
 
     def _copied(self, images: Tensor) -> Tensor:
         """Some models write to their input."""
+        images = images.expand(self.padded(len(images)), *images.shape[1:])
         return images.to(self.dtype, memory_format=self.layout, copy=True)
+
+
+@contextmanager
+def _blamed() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a user's code can raise anything
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
+        raise InputError(f"the model raised {type(error).__name__}: {first_line(error)}") from error
 
 
 def tensors_in(answer: Any) -> list[Tensor]:
     """What a model returned, be it a tensor, a tuple, a dict or an object with `logits`."""
-    named = answer.get("logits") if isinstance(answer, dict) else getattr(answer, "logits", None)
+    fields = answer if isinstance(answer, dict) else {"logits": getattr(answer, "logits", None)}
+    named = next((fields[name] for name in _MAIN_OUTPUTS if fields.get(name) is not None), None)
     return [leaf for leaf in tree_leaves(answer if named is None else named) if isinstance(leaf, Tensor)]

@@ -13,6 +13,7 @@ from robustnets.attacks.adaptive import Adaptive
 from robustnets.attacks.approximations import MEMBER, OWN
 from robustnets.attacks.ball import Ball
 from robustnets.attacks.bridge import Torchattacks
+from robustnets.attacks.descent import Descent
 from robustnets.attacks.named import by_name, uses_gradients
 from robustnets.attacks.query import AdaptiveQuery
 from robustnets.attacks.table import ATTACKS, unfit
@@ -20,7 +21,8 @@ from robustnets.evaluation.estimates import Estimate, paired_difference
 from robustnets.evaluation.trial import Trial
 
 _SAMPLE = 16  # images for a check that runs an attack of its own
-_CHECK_QUERIES = 300
+_CHECK_QUERIES, _CHECK_STEPS = 300, 10
+_MISLED = 0.4  # of the standing images; a good stand-in errs only on those near the boundary
 _MATTERS = 0.01  # accuracy
 _FOOLED_MORE = 0.05  # of a sample's accuracy, which one image that changes sides exceeds
 _LEFT_STANDING = 0.15  # a model that always gives one answer is right on about a tenth of CIFAR-10
@@ -40,6 +42,7 @@ def run_checks(trial: Trial) -> None:
         _doubt(trial, "The model's gradient is missing or zero, and no stand-in for it was found.")
         return
     uses_stand_in = _check_gradients(trial)
+    _check_stand_in(trial)
     _check_huge_eps(trial)
     _check_convergence(trial)
     if "query" not in trial.case.threats and (uses_stand_in or trial.request.threats is None):
@@ -86,6 +89,18 @@ def _check_gradients(trial: Trial) -> bool:
     return passed_over
 
 
+def _check_stand_in(trial: Trial) -> None:
+    """A stand-in that is easily fooled where the model is not says little about the model."""
+    victim, rows = trial.attackable("whitebox").stream("checks", "stand-in"), _survivors(trial)
+    best = victim.approximations[0]
+    if best.exact or victim.random or "adaptive" not in trial.case.attacks or len(rows) < _SAMPLE / 2:
+        return
+    clean, goal = trial.images[rows], trial.goal[rows]
+    points, margins = Descent(best, _CHECK_STEPS, 1)(victim, trial.ball, clean, goal, clean)
+    if (misled := ((margins < 0) & goal.holds(victim.labels(points))).float().mean()) > _MISLED:
+        _doubt(trial, f"The best stand-in is fooled on {misled:.0%} of sampled images on which the model is not.")
+
+
 def _check_huge_eps(trial: Trial) -> None:
     """An attacker who may send any image at all should win nearly always."""
     victim, images = trial.attackable("whitebox").stream("checks", "huge"), trial.images[:_SAMPLE]
@@ -106,7 +121,7 @@ def _check_convergence(trial: Trial) -> None:
     if remaining := [attempt.found.remaining for attempt in attempts if attempt.found.remaining is not None]:
         if min(remaining) > _MATTERS:
             trial.warn(
-                f"The attack was still gaining when it stopped; a longer one may take {100 * min(remaining):.1f} points."
+                f"The attack was still gaining at its end; a longer one may take {100 * min(remaining):.1f} points."
             )
         return
     stepped = [one for one in trial.case.attacks.values() if isinstance(one, Torchattacks) and one.uses_gradients]

@@ -93,10 +93,10 @@ def evaluate(
             plain = dict.fromkeys(("whitebox", "query"), sources["graybox_base"])
             plain |= {source: victim for source, victim in sources.items() if source == "transfer"}
             verdict = replace(verdict, undefended=judge(replace(case, sources=plain, approximation=None)))
+        if doubt := bench.passed_over:
+            verdict = replace(verdict, warnings=[doubt, *verdict.warnings], unreliable=verdict.unreliable or doubt)
         assert verdict.adversarial is not None
-        return replace(
-            verdict, warnings=bench.warnings + verdict.warnings, adversarial=verdict.adversarial.to(bench.home)
-        )
+        return replace(verdict, adversarial=verdict.adversarial.to(bench.home))
 
     with session_for(model, images, labels, request) as session, progress_bar("attacking", show=progress) as advance:
         for network in [session.model, *(others[role] for role in others if role == "base")]:

@@ -1,6 +1,7 @@
 """The images and labels that a user brings, in whatever holds them."""
 
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -37,12 +38,13 @@ def gathered(images: Any, labels: Any) -> tuple[Tensor, Tensor]:
 def for_model(model: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Contiguous copies on the model's device, the images as floats."""
     device = device_of(model, images.device)
-    wide = images.dtype == torch.float64 and {tensor.dtype for tensor in model.parameters()} == {torch.float64}
-    floats = images / 255 if images.dtype == torch.uint8 else images
-    floats = floats.to(
+    floats = {tensor.dtype for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point()}
+    wide = images.dtype == torch.float64 and floats == {torch.float64}
+    images = images / 255 if images.dtype == torch.uint8 else images
+    images = images.to(
         device, torch.float64 if wide else torch.float32, memory_format=torch.contiguous_format, copy=True
     )
-    return floats.clamp_(0, 1), labels.to(device, copy=True)
+    return images.clamp_(0, 1), labels.to(device, copy=True)
 
 
 def _pairs(source: Any) -> tuple[Any, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map
 
 from robustnets.errors import InputError
@@ -34,6 +35,8 @@ def as_module(model: Any, what: str = "the model") -> nn.Module:
         model = model.module()
     if not isinstance(model, nn.Module):
         raise InputError(f"{what} must be a torch.nn.Module, not a {type(model).__name__}")
+    if any(map(is_lazy, model.parameters())):
+        raise InputError(f"{what} has lazy layers that have never run, and so no weights")
     model = getattr(model, "_orig_mod", model)
     if isinstance(model, torch.fx.GraphModule):
         example = next(iter(model.graph.find_nodes(op="placeholder"))).meta.get("val")
@@ -50,12 +53,12 @@ def left_unchanged(model: nn.Module, device: torch.device, keep_mode: bool) -> I
         model = copy.deepcopy(model).to(device)
     modes = {module: module.training for module in model.modules() if hasattr(module, "training")}
     learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    held: list[tuple[Any, str, Tensor, Tensor]] = [
-        (holder, name, tensor, tensor.detach().clone())
+    held: list[tuple[Any, str, Any, Tensor | None]] = [
+        (holder, name, value, _state_of(value))
         for module in model.modules()
         for holder in (module._parameters, module._buffers, vars(module))
-        for name, tensor in holder.items()
-        if isinstance(tensor, Tensor) and tensor.layout == torch.strided
+        for name, value in holder.items()
+        if isinstance(value, Tensor | torch.Generator) or (value is None and holder is module._buffers)
     ]
     try:
         for parameter in learning:
@@ -66,13 +69,24 @@ def left_unchanged(model: nn.Module, device: torch.device, keep_mode: bool) -> I
         yield model
     finally:
         for module, training in modes.items():
-            module.training = training
-        for holder, name, tensor, saved in held:
-            holder[name] = tensor
-            if not torch.equal(tensor, saved):
-                tensor.data = saved
+            if module.training != training:
+                with suppress(NotImplementedError):
+                    module.train(training)  # which may do more than set the flag, as LoRA's does
+                module.training = training
+        for holder, name, value, saved in held:
+            holder[name] = value
+            if saved is not None and isinstance(value, torch.Generator):
+                value.set_state(saved)
+            elif saved is not None and not torch.equal(value, saved):
+                value.data = saved
         for parameter in learning:
             parameter.requires_grad_(True)
+
+
+def _state_of(value: Tensor | torch.Generator | None) -> Tensor | None:
+    if isinstance(value, torch.Generator):
+        return value.get_state()
+    return value.detach().clone() if value is not None and value.layout == torch.strided else None
 
 
 class _AnyBatch(nn.Module):

@@ -40,12 +40,13 @@ def judge(case: Case) -> Verdict:
     """The verdict at the case's eps, with the curve over the others."""
     verdict = _judge_at(case, None)
     curve, warnings, carried = [], list(verdict.warnings), None
+    unreliable = verdict.unreliable
     for eps in case.request.curve:
         at_eps = verdict if eps == verdict.eps else _judge_at(replace(case, request=case.request.at(eps)), carried)
-        carried = at_eps.adversarial
+        carried, unreliable = at_eps.adversarial, unreliable or at_eps.unreliable
         curve.append((eps, at_eps.robust))
         warnings += [f"At eps {format_eps(eps)}: {text}" for text in at_eps.warnings if text not in verdict.warnings]
-    return replace(verdict, curve=curve, warnings=warnings)
+    return replace(verdict, curve=curve, warnings=warnings, unreliable=unreliable)
 
 
 def _judge_at(case: Case, carried: Tensor | None) -> Verdict:
@@ -69,6 +70,7 @@ def _judge_at(case: Case, carried: Tensor | None) -> Verdict:
     graybox = {part: trial.worst_of(f"graybox_{part}") for part in ("base", "served")}
     whitebox = [attempt.found for attempt in trial.attempts if attempt.source == "whitebox"]
     credit = next((found.credit for found in whitebox if found.credit), {})
+    evading = goals.evading(trial, adversarial)
     verdict = Verdict(
         clean=clean,
         robust=robust,
@@ -93,8 +95,8 @@ def _judge_at(case: Case, carried: Tensor | None) -> Verdict:
         labels=tuple(case.labels.tolist()),
         approximation=max(credit, key=credit.__getitem__, default=None),
         remaining=min((found.remaining for found in whitebox if found.remaining is not None), default=None),
-        unreliable=_unreliable(trial.doubt) if trial.doubt and robust.value > _NOTHING_LEFT else None,
-        evading=goals.evading(trial, adversarial),
+        unreliable=_unreliable(trial.doubt) if trial.doubt and (evading or robust).value > _NOTHING_LEFT else None,
+        evading=evading,
         targeted=goals.targeted(trial, adversarial),
         certified=_certified(trial),
     )
@@ -128,7 +130,7 @@ def _attacks_for(case: Case, source: str) -> dict[str, Attack]:
 
 def _unreliable(doubt: str) -> str:
     return (
-        f"{doubt} So the true figure may be far lower. Pass approximation=, a differentiable module that computes "
+        f"{doubt} So the true accuracy may be far lower. Pass approximation=, a differentiable module that computes "
         "nearly what the model does, such as the network without its preprocessing."
     )
 

@@ -4,7 +4,7 @@ parts can be made by different jobs."""
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -48,7 +48,8 @@ class Bench:
     seed: int
     batch: int
     held: ExitStack
-    warnings: list[str] = field(default_factory=list)
+    passed_over: str | None = None
+    """Why the model's `predict` is not what is scored."""
 
     def hold(self, network: nn.Module, keep_mode: bool = False) -> nn.Module:
         return self.held.enter_context(left_unchanged(network, self.images.device, keep_mode))
@@ -57,10 +58,10 @@ class Bench:
         """`network` as a victim. Only the defender's `predict` is scored, so only it can be refused."""
         network = self.hold(network, self.request.keep_mode and role in ("defender", "served"))
         use_predict = self.request.use_predict if role == "defender" else False
-        victim, warnings = probe(
+        victim, passed_over = probe(
             network, self.images, self.labels, derive_seed(self.seed, role), self.batch, use_predict
         )
-        self.warnings += warnings
+        self.passed_over = self.passed_over or passed_over
         return victim
 
 

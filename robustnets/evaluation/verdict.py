@@ -79,7 +79,7 @@ class Verdict:
     remaining: float | None = None
     """The accuracy that a longer white-box attack is likely to take."""
     unreliable: str | None = None
-    """Why `robust` may be far too high and what to pass, if no gradient was found that works."""
+    """Why the figures may be far too high and what to pass, as when no gradient was found that works."""
     evading: Estimate | None = None
     """For a model that rejects: accuracy when the attacker must also avoid rejection."""
     targeted: Estimate | None = None
@@ -203,7 +203,8 @@ class Verdict:
 
     @property
     def _notes(self) -> list[str]:
-        return [*self.warnings, *([f"Unreliable: {self.unreliable}"] if self.unreliable else [])]
+        doubts = [f"Unreliable: {self.unreliable}"] if self.unreliable else []
+        return [warning for warning in self.warnings if warning != self.unreliable] + doubts
 
     def _repr_html_(self) -> str:
         from html import escape
