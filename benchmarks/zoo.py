@@ -25,8 +25,9 @@ def measure(build, norm, eps, test, with_defaults):
         return verdict, (time.process_time() - began) / len(images)
 
     verdict, seconds = timed(threats=["whitebox"])
+    scoring = peers.SCORING | {"draws": 40}  # which leave under 0.15 points of noise
     return {
-        "right": rn.score(model, verdict.adversarial, test.labels, **peers.SCORING).per_image,
+        "right": rn.score(model, verdict.adversarial, test.labels, **scoring).per_image,
         "gradients": verdict.gradients / len(images),
         "seconds": seconds,
         "default seconds": timed()[1] if with_defaults else None,
@@ -62,7 +63,7 @@ def main():
     parser = common.parser(__doc__)
     parser.add_argument("zoo", help="the folder of zoo.py and reference.json")
     parser.add_argument("models", nargs="*", help="by default all")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     torch.set_num_threads(1)
     common.start(options)
     zoo, test = peers.load_zoo(options.zoo), rn.load_dataset("cifar10").test

@@ -48,7 +48,7 @@ def test_links_lead_somewhere():
 
 
 def test_the_reference_is_current_and_every_setting_preset_and_attack_is_documented():
-    settings, attacks = ((ROOT / "docs" / page).read_text("utf-8") for page in ("settings.md", "verdicts.md"))
+    settings, attacks = ((ROOT / "docs" / page).read_text("utf-8") for page in ("settings.md", "attacks.md"))
     assert settings == with_table(settings), "run: python -m robustnets.cli.reference docs/settings.md"
     assert [name for name, field in declared() if not field.description] == []
     assert [file.stem for file in CONF.glob("*/*.yaml") if f"`{file.stem}`" not in settings] == []

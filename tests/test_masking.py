@@ -54,6 +54,17 @@ class CompressesInPredict(Wrapped):
         return self.inner(through_numpy(images)).argmax(1)
 
 
+class NearestCentre(NoisyLinear):
+    """`predict` has a rule of its own, and gives confidences too."""
+
+    def forward(self, images):
+        return super().forward(images + 0.5 * (images.flip(2) - 0.5))
+
+    def predict(self, images):
+        distances = (self.signal(images)[:, None] - torch.tensor([-1, 1])).square()
+        return distances.argmin(1), distances.amin(1)
+
+
 class Purifier(Wrapped):
     """It takes its own gradient, without asking for grad mode, and moves away from the boundary."""
 
@@ -82,6 +93,10 @@ HIDDEN = {
     "scores through numpy": lambda: Wrapped(NoisyLinear(), after=lambda z: torch.tensor(z.numpy())),
     "wrong way": lambda: Wrapped(NoisyLinear(), before=lambda images: 2 * images.data - images),
     "shattered": lambda: Wrapped(NoisyLinear(), before=lambda images: images + 1e-4 * (images * 3e5).sin()),
+    "flipped after numpy": lambda: Wrapped(
+        Wrapped(NoisyLinear(), before=lambda images: images.flip(1)), before=lambda x: through_numpy(x)[:, [2, 1, 0]]
+    ),
+    "nearest centre": NearestCentre,
     "normalising": Normalising,
     "predict": lambda: CompressesInPredict(NoisyLinear()),
     "purifier": lambda: Purifier(NoisyLinear()),
@@ -144,6 +159,18 @@ def test_each_network_of_a_random_choice_is_fooled_where_it_can_be():
     assert found < truth + 0.01
 
 
+def test_networks_that_pull_apart_are_fooled_one_at_a_time():
+    """Their mean gradient is the third's, which cannot be fooled; but either of the others can."""
+    networks = nn.ModuleList(NoisyLinear(gain=gain) for gain in (1, -1, 0.5))
+    offsets = [torch.tensor([margin, 0]) for margin in (0.8, 0.8, 3)]
+    networks = nn.ModuleList(Wrapped(one, after=offset.add) for one, offset in zip(networks, offsets, strict=True))
+    model = Wrapped(networks)
+    model.forward = lambda images: networks[np.random.randint(3)](images)
+    images, labels = torch.full((20, 3, 8, 8), 0.5), torch.zeros(20).long()
+    found = rn.evaluate(model, images, labels, EPS, **WHITEBOX).adversarial
+    assert sum(network(found).argmax(1) for network in networks).tolist() == [1] * 20
+
+
 def test_votes_under_noise_are_attacked_at_their_logits():
     linear = NoisyLinear()
 
@@ -203,6 +230,9 @@ class TestWithNoGradientAtAll:
         verdict = rn.evaluate(opaque, *self.linear.task(40), EPS, **WHITEBOX)
         assert "approximation=" in verdict.unreliable and "longer white-box" not in " ".join(verdict.warnings)
         assert "UNRELIABLE" in repr(verdict) and verdict.table.loc["robust", "note"] == "unreliable"
+
+    def test_so_is_a_curve(self, opaque):
+        assert rn.evaluate(opaque, *self.linear.task(40), 0, curve=[EPS], **WHITEBOX).unreliable
 
     def test_an_approximation_mends_it(self, opaque):
         images, labels = self.linear.task(100)

@@ -61,6 +61,7 @@ def plain():
         lambda: Wrapped(plain(), after=lambda z: (z.repeat(1, 3).flip(1), z)),
         lambda: Wrapped(plain(), after=lambda z: {"loss": z.sum(), "out": z}),
         lambda: torch.jit.freeze(torch.jit.trace(plain(), IMAGES)),
+        lambda: Wrapped(plain(), after=torch.squeeze),
         lambda: torch.jit.script(plain()),
         lambda: torch.export.export(plain(), (IMAGES[:3],)),
         lambda: torch.export.export(plain(), (IMAGES,), dynamic_shapes=[{0: torch.export.Dim("n")}]).module(),
@@ -104,7 +105,7 @@ def test_a_predict_that_gives_no_labels_is_named_and_passed_over(predict):
     model = Wrapped(plain())
     model.predict = predict
     verdict = rn.evaluate(model, IMAGES, LABELS, EPS, **WHITEBOX)
-    assert torch.equal(verdict.per_image, TRUTH) and "predict(images) cannot be scored" in verdict.warnings[0]
+    assert torch.equal(verdict.per_image, TRUTH) and "predict(images) cannot be scored" in verdict.unreliable
 
 
 def test_a_predict_for_other_inputs_needs_the_users_word(base, sample):
@@ -156,6 +157,20 @@ def test_a_model_that_writes_to_itself_is_left_as_it_was():
     before = copy.deepcopy(model.state_dict())
     rn.evaluate(model, IMAGES, LABELS, EPS, **WHITEBOX)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_what_eval_mode_does_to_a_model_is_undone():
+    class Merging(NoisyLinear):
+        merged = False
+
+        def train(self, mode=True):
+            if self.merged == mode:
+                self.weight.data, self.merged = -self.weight.data, not mode
+            return super().train(mode)
+
+    model = Merging()
+    verdicts = [rn.evaluate(model, IMAGES, 1 - LABELS, 0) for _ in range(2)]
+    assert [verdict.clean.value for verdict in verdicts] == [1, 1] and torch.equal(model.weight, NoisyLinear().weight)
 
 
 def test_two_threads_disturb_neither_each_other_nor_the_caller():
@@ -229,14 +244,31 @@ def test_an_attacker_who_must_be_sure_enough_to_evade(reject):
     assert verdict.evading.value == pytest.approx(evading, abs=0.011)
 
 
-def test_a_detector_is_attacked_together_with_its_classifier():
+@pytest.mark.parametrize(
+    "exceeds",
+    [
+        lambda value: value > 1,
+        lambda value: torch.from_numpy(value.numpy() > 1),
+        lambda value: torch.tensor([one.item() > 1 for one in value]),
+        lambda value: torch.stack([1 - value, value - 1], 1).argmax(1).bool(),
+    ],
+)
+def test_a_detector_is_attacked_together_with_its_classifier(exceeds):
     """It watches the first channel, which the attacker must leave alone."""
-    images, _ = NoisyLinear().task(150)
+    images, _ = NoisyLinear().task(80)
     images[:, 0] = 0.5 + (images[:, 0] - 0.5) / 1000
-    model = Detecting(lambda x, _: (x[:, 0] - 0.5).square().mean((1, 2)) > 0.002**2)
+    model = Detecting(lambda x, _: exceeds((x[:, 0] - 0.5).square().mean((1, 2)) / 0.002**2))
     signal = model.inner.signal(images)
     verdict = rn.evaluate(model, images, (signal > 0).long(), 0.015, **WHITEBOX)
     assert verdict.evading.value <= (signal.abs() > 0.015 * model.inner.weight[1:].abs().sum()).float().mean() + 0.02
+    assert not verdict.unreliable
+
+
+def test_a_detector_without_a_gradient_makes_the_verdict_unreliable():
+    model = Detecting(
+        lambda x, _: torch.from_numpy(np.abs(x.numpy()[:, None] - IMAGES.numpy()).max((2, 3, 4)).min(1) > 0)
+    )
+    assert "detector" in rn.evaluate(model, IMAGES, LABELS, EPS, **WHITEBOX).unreliable
 
 
 def test_a_target_class_is_reached_where_a_linear_program_says_so():

@@ -13,7 +13,7 @@ So no image is given up without evidence from this very model.
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
@@ -136,10 +136,17 @@ class _Search:
         scouting = Descent(approximation, length * (_RANDOM_SCOUTING if victim.random else _SCOUTING), 1)
         best, lowest = clean.clone(), clean.new_full((len(rows),), torch.inf)
         going = torch.arange(len(rows), device=rows.device)
-        for target in goal.target_classes(torch.as_tensor(scores), _RANDOM_TARGETS if few else _TARGETS).T:
+        targets = goal.target_classes(torch.as_tensor(scores), _RANDOM_TARGETS if few else _TARGETS).T
+        runs = [(scouting, target) for target in targets]
+        if victim.random and approximation.is_mixture:  # where they pull apart, fooling some beats fooling none
+            everyone = range(approximation.networks)
+            groups = {group for size in (1, len(everyone) - 1) for group in itertools.combinations(everyone, size)}
+            fewer = [replace(scouting, networks=group, steps=length * _SCOUTING) for group in sorted(groups)]
+            runs += [(descent, target) for descent in fewer for target in targets[:2]]
+        for descent, target in runs:
             start = clean[going] if length == 1 else ball.random_point(clean[going], self._generator)
             # The same draws for every class, so that luck does not choose among them.
-            points, margins = scouting(victim.stream("scouting"), ball, clean[going], goal[going], start, target[going])
+            points, margins = descent(victim.stream("scouting"), ball, clean[going], goal[going], start, target[going])
             better = margins < lowest[going]
             best[going[better]], lowest[going[better]] = points[better], margins[better]
             if not few and len(hopeful := (margins < 0).nonzero()[:, 0]):

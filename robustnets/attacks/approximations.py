@@ -14,7 +14,7 @@ from robustnets.attacks.ball import Ball
 from robustnets.attacks.bpda import Unmasked
 from robustnets.attacks.dequantising import dequantised
 from robustnets.attacks.inner import InnerNetwork, as_logits, inner_networks, replayed
-from robustnets.attacks.victim import Approximation, Victim
+from robustnets.attacks.victim import MOST_NETWORKS, Approximation, Victim
 from robustnets.defense.ensemble import RandomEnsemble
 
 OWN = "the model's own gradient"
@@ -22,7 +22,6 @@ GIVEN = "the given approximation"
 MEMBER = "one member a step"
 DETECTOR = "with the detector"
 _TELLING = 0.2  # of the rejections, that a statistic must explain; one that has no say explains few
-_MOST_ALONE = 5  # networks of a mixture that are tried one by one
 _SMOOTHING = 0.25  # of eps, for each pixel: enough to average over jumps, and little enough to stay near the point
 
 Logits = Callable[[Victim, Tensor], Tensor]
@@ -44,7 +43,7 @@ def candidates(victim: Victim, images: Tensor, given: nn.Module | None) -> Itera
         yield Approximation(name, outputs, exact=not victim.uses_predict)
         yield from _of_several(f"{name}, at the logits inside", inside, alone=not victim.random)
     networks = inner_networks(victim.stream("inner"), images)
-    for network in networks[:_MOST_ALONE]:
+    for network in networks[:MOST_NETWORKS]:
         yield Approximation(f"the inner network {network.name}", partial(_together, [network]))
     if len(networks) > 1:
         yield from _of_several("the inner networks", partial(_together, networks))
@@ -149,7 +148,7 @@ def _of_several(name: str, logits: Logits, alone: bool = False) -> Iterator[Appr
 
     yield Approximation(name, logits)
     yield Approximation(f"{name}, averaged", mean)
-    for place in range(_MOST_ALONE if alone else 0):
+    for place in range(MOST_NETWORKS if alone else 0):
         yield Approximation(f"{name}, number {place + 1} alone", partial(only, place))
 
 

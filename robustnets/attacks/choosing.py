@@ -93,6 +93,7 @@ class _Trial:
         ordered = sorted(self.working, key=lambda one: -self._progress[one])
         best = self._progress[ordered[0]]
         near = [one for one in ordered if self._progress[one] >= max(_NEAR_THE_BEST * best, 0)]
+        near.sort(key=lambda one: not (self.victim.random and one.is_mixture))  # no draws can do better than that
         return near[:_KEPT] + [one for one in near[_KEPT:] if one.name == OWN]
 
     def with_precision(self, approximation: Approximation) -> Approximation:

@@ -17,7 +17,7 @@ from robustnets.attacks.victim import Approximation, Victim
 _MOMENTUM = 0.5
 _WIDTHS = (1.9, 0.4)  # in standard deviations, at a run's start and end: the draws that count are singled out ever more
 _FADING = 0.85  # of the members' mean probabilities, a step
-_SHARPNESS = 50  # a network within a fiftieth of the scores' range from its boundary counts as partly fooled
+_SHARPNESS = 500  # only a network within 1/500 of the scores' range from its boundary counts as partly fooled
 _MOST_LEANING = 3  # times eps
 _SHORT = 40  # steps; a longer noisy run takes smaller ones and leans further, so that all its draws count
 
@@ -33,6 +33,8 @@ class Descent:
     watched: bool = False
     """Ask the served model, if it is deterministic, about every point on the way, and keep its best."""
     bfloat16: bool = True
+    networks: tuple[int, ...] | None = None
+    """Attack only these of the approximation's networks. All of them still count in choosing the best point."""
 
     def __call__(
         self,
@@ -98,6 +100,8 @@ class Descent:
                 width = noise * (_WIDTHS[1] + (_WIDTHS[0] - _WIDTHS[1]) * left)
                 standing = (margin / width[:, None].clamp(min=1e-30)).clamp(-20, 20)
                 weight = standing.sigmoid() * (-standing).sigmoid()
+            if self.networks is not None:
+                loss, weight = loss[:, self.networks], weight[:, self.networks]
             (gradient,) = torch.autograd.grad(loss, point, weight / approximation.spread)
             point = point.detach()
             margins.append(victim.margins(point, goal) if asks else _overall(margin / approximation.spread))

@@ -20,7 +20,7 @@ class Goal:
     @classmethod
     def evading(cls, labels: Tensor, classes: int, reject: int) -> Self:
         safe = cls.untargeted(labels, classes).safe
-        safe[:, reject if 0 <= reject < classes else classes] = True
+        safe[:, [reject if 0 <= reject < classes else classes, classes]] = True
         return cls(safe)
 
     @classmethod

@@ -46,7 +46,9 @@ class Standing:
         else:
             old = self._margins(rows, self.points[rows])
             width = _SOFTNESS * (spread_of(old) + spread_of(new))[:, None].double() / 2 + 1e-30
-            gains = (old / width).sigmoid() - (new / width).sigmoid()
+            # Where draws repeat exactly, as in a choice among networks, no unseen draw lies just across the boundary.
+            edge = width / 100 if (old.sort(1).values.diff() == 0).any(1).float().mean() > 0.5 else width
+            gains = (old / edge).sigmoid() - (new / edge).sigmoid()
             lower = old - new
             better = (gains + _TIE_BREAK * lower / width).sum(1) >= 0
             # Each draw measures a choice that the others make, as a draw that had a say would flatter it.

@@ -20,6 +20,7 @@ from robustnets.seeds import all_seeded, derive_seed
 
 SMALLEST_PROBABILITY = 1e-37  # float32 holds nothing much smaller
 _MAIN_OUTPUTS = ("logits", "out")  # as Hugging Face and torchvision name it
+MOST_NETWORKS = 5  # of a mixture, that are attacked one by one
 _UNANIMOUS = 3  # the least margin of a unanimous vote: the log of 20 to 1
 _LARGEST_MARGIN = 1e15  # its square still fits in float32
 
@@ -41,6 +42,11 @@ class Approximation:
     """The usual range of an image's scores."""
     bfloat16: bool = False
     """Whether bfloat16 is fast here and gives nearly the same gradients."""
+
+    @property
+    def is_mixture(self) -> bool:
+        """Whether it holds a few fixed networks, and so gives exactly the chance that a choice among them is right."""
+        return not self.noisy and 1 < self.networks <= MOST_NETWORKS
 
 
 @dataclass(frozen=True, eq=False)
