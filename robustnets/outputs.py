@@ -7,10 +7,13 @@ from torch.utils._pytree import tree_leaves
 
 from robustnets.errors import InputError
 
+_MAIN_OUTPUTS = ("logits", "out")  # as Hugging Face and torchvision name it
+
 
 def tensors_in(answer: Any) -> list[Tensor]:
     """What a model returned, be it a tensor, a tuple, a dict or an object with `logits`."""
-    named = answer.get("logits") if isinstance(answer, dict) else getattr(answer, "logits", None)
+    fields = answer if isinstance(answer, dict) else {"logits": getattr(answer, "logits", None)}
+    named = next((fields[name] for name in _MAIN_OUTPUTS if fields.get(name) is not None), None)
     return [leaf for leaf in tree_leaves(answer if named is None else named) if isinstance(leaf, Tensor)]
 
 

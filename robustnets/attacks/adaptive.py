@@ -37,6 +37,7 @@ _MOST = 900  # gradients an image, on average, after which no move starts; AutoA
 _FEWEST_IMAGES = 32  # fewer may spend as much as these would
 _FEWEST_ROWS = 8  # a call on fewer images takes about as long
 _SAMPLE = 12  # images nearest the boundary, and as many at random, on which a move is first made
+_TRIFLE = 30  # gradients an image, over all images: a restart that costs less needs no evidence
 _CAUTION = 2  # another image may lose twice the margin that any in the sample did
 _OPENING, _SCOUTING, _POLISHING, _REFINING = 10, 5, 12, 40  # steps of each kind of run
 _TARGETS = 9  # classes, as in AutoAttack
@@ -201,10 +202,18 @@ class _Search:
         return (standing.chance() - lowered).mean(1) * standing.unfooled
 
     def _worthwhile(self, move: _Move) -> Tensor:
-        return self._promise(move) * _WORTH > move.cost
+        return self.standing.unfooled if self._is_a_trifle(move) else self._promise(move) * _WORTH > move.cost
+
+    def _is_a_trifle(self, move: _Move) -> bool:
+        """Where a network is flat, a restart takes all of the margin or none, which a sample does not show."""
+        standing = int(self.standing.unfooled.sum())
+        cheap = standing > 0 and move.cost * max(standing, _FEWEST_ROWS) < _TRIFLE * len(self.images)
+        return cheap and move.kind == "restart" and not move.approximation.noisy and not self.victim.random
 
     def _return_on(self, move: _Move) -> float:
         """What the move would be worth, over what it would cost."""
+        if self._is_a_trifle(move):
+            return torch.inf
         promise = self._promise(move)[self._worthwhile(move)]
         return promise.sum().item() * _WORTH / max(move.cost * max(len(promise), _FEWEST_ROWS), 1)
 

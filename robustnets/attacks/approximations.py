@@ -16,6 +16,7 @@ from robustnets.attacks.dequantising import dequantised
 from robustnets.attacks.inner import InnerNetwork, as_logits, inner_networks, replayed
 from robustnets.attacks.victim import MOST_NETWORKS, Approximation, Victim
 from robustnets.defense.ensemble import RandomEnsemble
+from robustnets.seeds import all_seeded
 
 OWN = "the model's own gradient"
 GIVEN = "the given approximation"
@@ -58,6 +59,8 @@ def variations(victim: Victim, best: Approximation, ball: Ball, images: Tensor) 
         return
     if victim.random:
         yield Approximation(f"{best.name}, with the noise off", partial(_without_noise, best.logits))
+        if best.noisy:
+            yield Approximation(f"{best.name}, on one draw", partial(_on_one_draw, best.logits))
         return
     sigma = _SMOOTHING * ball.eps / (1 if ball.norm == "linf" else math.sqrt(images[0].numel()))
 
@@ -91,7 +94,8 @@ class _WithDetector:
 
     def _read(self, victim: Victim, images: Tensor) -> tuple[Tensor, Tensor]:
         block, _ = _run_unmasked(victim, images, **self.options)
-        scores = torch.cat(block.logits, 1).mean(1) if block.logits else _own(victim, images)[:, 0]
+        apart = block.logits and victim.classes > 2  # with two classes, a detector's own logits look like the model's
+        scores = torch.cat(block.logits, 1).mean(1) if apart else _own(victim, images)[:, 0]
         return scores, torch.stack(block.statistics, 1)
 
     def _calibrated(self, victim: Victim) -> tuple[Tensor, Tensor, Tensor]:
@@ -150,6 +154,12 @@ def _of_several(name: str, logits: Logits, alone: bool = False) -> Iterator[Appr
     yield Approximation(f"{name}, averaged", mean)
     for place in range(MOST_NETWORKS if alone else 0):
         yield Approximation(f"{name}, number {place + 1} alone", partial(only, place))
+
+
+def _on_one_draw(logits: Logits, victim: Victim, images: Tensor) -> Tensor:
+    """The same draw at every step of a run. Where draws pull apart, their mean gradient leads nowhere."""
+    with all_seeded(victim.seed, victim.device):
+        return logits(victim, images)
 
 
 def _without_noise(logits: Logits, victim: Victim, images: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from robustnets.attacks.approximations import OWN, candidates, variations
+from robustnets.attacks.approximations import MEMBER, OWN, candidates, variations
 from robustnets.attacks.ball import Ball
 from robustnets.attacks.descent import Descent
 from robustnets.attacks.goal import Goal
@@ -64,7 +64,7 @@ class _Trial:
             try:
                 self._add(approximation)
             except Exception as error:  # a model that is run in a way that it does not expect can raise anything
-                if is_out_of_memory(error):
+                if is_out_of_memory(error) or (isinstance(error, InputError) and approximation.name in (OWN, MEMBER)):
                     raise
                 if must_work and not number:
                     raise InputError(
@@ -93,7 +93,8 @@ class _Trial:
         ordered = sorted(self.working, key=lambda one: -self._progress[one])
         best = self._progress[ordered[0]]
         near = [one for one in ordered if self._progress[one] >= max(_NEAR_THE_BEST * best, 0)]
-        near.sort(key=lambda one: not (self.victim.random and one.is_mixture))  # no draws can do better than that
+        # One without noise leads, as its short runs tell target classes apart; for a random model, only an exact one.
+        near.sort(key=lambda one: not one.is_mixture if self.victim.random else one.noisy)
         return near[:_KEPT] + [one for one in near[_KEPT:] if one.name == OWN]
 
     def with_precision(self, approximation: Approximation) -> Approximation:

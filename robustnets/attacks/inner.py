@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from robustnets.attacks.bpda import channel_fit
-from robustnets.attacks.victim import SMALLEST_PROBABILITY, Victim, tensors_in
+from robustnets.attacks.victim import SMALLEST_PROBABILITY, Victim
+from robustnets.outputs import tensors_in
 
 _LOOKS = 12  # calls; one of three networks, chosen once a call, is then missed under 1% of the time
 _GRID = 8  # cells a side, over which compression, noise and small shifts average out

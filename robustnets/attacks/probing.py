@@ -6,10 +6,11 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from robustnets.attacks.victim import Victim, tensors_in
+from robustnets.attacks.victim import Victim
 from robustnets.defense.ensemble import RandomEnsemble
 from robustnets.errors import InputError, first_line, is_out_of_memory
 from robustnets.hardware import rows_per_call
+from robustnets.outputs import tensors_in
 
 SAMPLE = 64
 """Images on which what a model offers is checked."""

@@ -11,15 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from robustnets.attacks.goal import Goal
 from robustnets.defense.ensemble import RandomEnsemble
 from robustnets.errors import InputError, first_line, is_out_of_memory
+from robustnets.outputs import tensors_in
 from robustnets.seeds import all_seeded, derive_seed
 
 SMALLEST_PROBABILITY = 1e-37  # float32 holds nothing much smaller
-_MAIN_OUTPUTS = ("logits", "out")  # as Hugging Face and torchvision name it
 MOST_NETWORKS = 5  # of a mixture, that are attacked one by one
 _UNANIMOUS = 3  # the least margin of a unanimous vote: the log of 20 to 1
 _LARGEST_MARGIN = 1e15  # its square still fits in float32
@@ -188,10 +187,3 @@ def _blamed() -> Iterator[None]:
         if isinstance(error, InputError) or is_out_of_memory(error):
             raise
         raise InputError(f"the model raised {type(error).__name__}: {first_line(error)}") from error
-
-
-def tensors_in(answer: Any) -> list[Tensor]:
-    """What a model returned, be it a tensor, a tuple, a dict or an object with `logits`."""
-    fields = answer if isinstance(answer, dict) else {"logits": getattr(answer, "logits", None)}
-    named = next((fields[name] for name in _MAIN_OUTPUTS if fields.get(name) is not None), None)
-    return [leaf for leaf in tree_leaves(answer if named is None else named) if isinstance(leaf, Tensor)]

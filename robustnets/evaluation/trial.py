@@ -110,7 +110,7 @@ class Trial:
         images, labels, gradients = self.images[rows], self.case.labels[rows], uses_gradients(attack)
         if not self.ball.eps:
             return Found([images])
-        if isinstance(attack, Adaptive) and source != "whitebox":
+        if isinstance(attack, Adaptive) and self.case.sources[source].model is not self.defender.model:
             attack = replace(attack, transfer=True)
         victim = (self.attackable(source) if gradients else self.case.sources[source]).stream("attack", source, name)
         with all_seeded(victim.seed, images.device):
