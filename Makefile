@@ -7,7 +7,7 @@ demo: .venv/.installed
 	$(BIN)/robustnets study experiment=demo $(ARGS)
 
 study: .venv/.installed
-	$(BIN)/robustnets study $(ARGS)
+	$(BIN)/robustnets study attack.queries=300 $(ARGS)
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)

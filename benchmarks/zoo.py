@@ -29,8 +29,7 @@ def measure(build, norm, eps, test, with_defaults):
     return {
         "right": rn.score(model, verdict.adversarial, test.labels, **scoring).per_image,
         "gradients": verdict.gradients / len(images),
-        "seconds": seconds,
-        "default seconds": timed()[1] if with_defaults else None,
+        "seconds": [seconds, timed()[1] if with_defaults else None],
         "approximation": verdict.approximation,
         "remaining": verdict.remaining,
         "warnings": verdict.warnings,
@@ -38,25 +37,25 @@ def measure(build, norm, eps, test, with_defaults):
 
 
 def against_peers(found):
+    """Each model on as many images as AutoAttack has attacked."""
     theirs = json.loads(peers.RESULTS.read_text())
     common.heading("model", "images", "ours", "AutoAttack", "EOTPGD", "times as fast", "with no options")
-    pooled, seconds = [], [0, 0]
+    pooled, seconds = [], torch.zeros(2)
     for name in (name for name in (*peers.ROBUST, *peers.RANDOM) if name in found):
-        auto, eot = (
-            theirs[f"{name}: AutoAttack {'rand' if name in peers.RANDOM else 'standard'}"],
-            theirs.get(f"{name}: EOTPGD"),
-        )
-        count, ours = len(auto["right"]), found[name]
-        scores = [side and side["right"][:count] for side in (ours, auto, eot)]
-        speeds = [own and auto["seconds"] / count / own for own in (ours["seconds"], ours["default seconds"])]
-        figures = [f"{100 * statistics.mean(score):.1f}" if score else "" for score in scores]
-        common.row(name, count, *figures, *(f"{speed:.0f}" if speed else "" for speed in speeds))
+        version = "rand" if name in peers.RANDOM else "standard"
+        ours, auto, eot = found[name], theirs[f"{name}: AutoAttack {version}"], theirs.get(f"{name}: EOTPGD")
+        count = len(auto["right"])
+        figures = [f"{100 * statistics.mean(side['right'][:count]):.1f}" if side else "" for side in (ours, auto, eot)]
+        speeds = [f"{auto['seconds'] / count / own:.0f}" if own else "" for own in ours["seconds"]]
+        common.row(name, count, *figures, *speeds)
         if eot:
-            pooled.append([scores[0], min(scores[1:], key=sum)])
-            seconds = [seconds[0] + ours["seconds"], seconds[1] + auto["seconds"] / count]
+            pooled.append([ours["right"], min(auto["right"], eot["right"], key=lambda right: sum(right[:count]))])
+            seconds += torch.tensor([ours["seconds"][0], auto["seconds"] / count])
     if pooled:  # the models share their images, so an image's mean over the models is the unit
-        lead = paired_difference(*(estimate_accuracy(side) for side in torch.tensor(pooled).mean(0)))
-        print(f"\nRandom models, pooled: {lead.in_points()} points on the better peer; {seconds[1] / seconds[0]:.0f}x.")
+        count = min(len(side) for pair in pooled for side in pair)
+        sides = torch.tensor([[side[:count] for side in pair] for pair in pooled]).mean(0)
+        lead = paired_difference(*map(estimate_accuracy, sides)).in_points()
+        print(f"\nRandom models, pooled, {count} images: {lead} on the better peer; {seconds[1] / seconds[0]:.0f}x.")
 
 
 def main():
