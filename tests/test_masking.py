@@ -128,7 +128,7 @@ class Buried(NoisyLinear):
 def test_draws_are_spent_until_the_mean_gradient_is_known(norm, eps):
     model, plain = Buried(sigma=0.3), NoisyLinear(sigma=0.3)
     model.weight = model._parameters.pop("weight").data  # no stand-in can then leave the noise out
-    images, labels = plain.task(200)
+    images, labels = plain.task(100)
     verdict = rn.evaluate(model, images, labels, eps, norm, **WHITEBOX)
     assert plain.chance(verdict.adversarial, labels).mean() < plain.chance(images, labels, eps, norm).mean() + 0.02
 

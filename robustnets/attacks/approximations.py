@@ -45,7 +45,7 @@ def candidates(victim: Victim, images: Tensor, given: nn.Module | None) -> Itera
         yield from _of_several(f"{name}, at the logits inside", inside, alone=not victim.random)
     networks = inner_networks(victim.stream("inner"), images)
     for network in networks[:MOST_NETWORKS]:
-        yield Approximation(f"the inner network {network.name}", partial(_together, [network]))
+        yield Approximation(f"the inner network '{network.name}'", partial(_together, [network]))
     if len(networks) > 1:
         yield from _of_several("the inner networks", partial(_together, networks))
     if networks:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from robustnets.attacks.approximations import MEMBER, OWN
 from robustnets.attacks.ball import Ball, per_image
 from robustnets.attacks.choosing import with_approximations
 from robustnets.attacks.goal import Goal
@@ -16,7 +17,8 @@ _LOWEST = 1e3  # below an image's best score; a lower one would cost the others 
 
 
 class AttackedModel(nn.Module):
-    """The best approximation's scores, averaged over draws (EOT), in a form that no loss trips on.
+    """The model's scores, averaged over draws (EOT), in a form that no loss trips on; or, if its own gradient does
+    not work, those of the best approximation.
 
     With `gradients=False` it gives one served answer for each query.
     """
@@ -27,7 +29,8 @@ class AttackedModel(nn.Module):
             torch.empty(0, device=victim.device), requires_grad=False
         )  # tells attacks the device
         self.victim = victim
-        self.approximation = victim.approximations[0] if gradients and victim.approximations else None
+        kept = sorted(victim.approximations, key=lambda one: one.name not in (OWN, MEMBER))
+        self.approximation = kept[0] if gradients and kept else None
         self.draws = 1
         if self.approximation and self.approximation.noisy:
             self.draws = draws or (_MEMBER_DRAWS if self.approximation.averaged else _EOT_DRAWS)
