@@ -186,7 +186,9 @@ def test_an_ensemble_is_attacked_as_well_when_its_outputs_saturate(base, laws, d
     def robust(attack, network):
         defended = rn.RandomEnsemble(network, laws, fraction=0.01, members=4)
         test = digits.test[:60]
-        return own_figure(defended, test.images / 255, test.labels, attack, eps=0.05).accuracy.value
+        return own_figure(
+            defended, test.images / 255, test.labels, attack, eps=0.05, threats=["whitebox"]
+        ).accuracy.value
 
     stock = robust("upgd", base)
     base.fc.weight.data *= scale

@@ -14,7 +14,7 @@ from robustnets.attacks.ball import Ball, per_image
 from robustnets.attacks.goal import Goal
 from robustnets.attacks.victim import Approximation, Victim
 
-_MOMENTUM = 0.5
+_MOMENTUM = 0.5  # low, as a run of five steps has no time to correct an overshoot
 _WIDTHS = (1.9, 0.4)  # in standard deviations, at a run's start and end: the draws that count are singled out ever more
 _FADING = 0.85  # of the members' mean probabilities, a step
 _SHARPNESS = 500  # only a network within 1/500 of the scores' range from its boundary counts as partly fooled
