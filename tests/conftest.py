@@ -6,6 +6,7 @@ import torch
 
 import robustnets as rn
 from robustnets.cli.main import main
+from robustnets.data import seen
 
 QUICK = (
     "experiment=demo recipe.epochs=2 replicates.count=2 replicates.workers=1 defense.members=3 "
@@ -29,6 +30,12 @@ def _contained(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_folders(monkeypatch):
+    """A process remembers the folders that it has loaded, and another test's copy of one could prove what it held."""
+    monkeypatch.setattr(seen, "_folders", {})
 
 
 def pytest_runtest_setup(item):
