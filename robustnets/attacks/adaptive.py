@@ -31,7 +31,7 @@ from robustnets.attacks.victim import Approximation, Victim
 from robustnets.errors import is_out_of_memory
 from robustnets.seeds import generator_for
 
-# docs/performance.md gives what each of these buys.
+# docs/performance.md gives what _WORTH, _MOST, _TRIFLE and the target classes buy.
 _WORTH = 50_000  # gradients that one more fooled image is worth: a tenth of a point for 50 gradients an image
 _MOST = 900  # gradients an image, on average, after which no move starts; AutoAttack takes as many
 _FEWEST_IMAGES = 32  # fewer may spend as much as these would

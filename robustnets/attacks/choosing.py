@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from robustnets.attacks.approximations import MEMBER, OWN, candidates, variations
+from robustnets.attacks.approximations import GIVEN, MEMBER, OWN, candidates, variations
 from robustnets.attacks.ball import Ball
 from robustnets.attacks.descent import Descent
 from robustnets.attacks.goal import Goal
@@ -39,7 +39,7 @@ def with_approximations(
 ) -> Victim:
     """`victim`, with the approximations worth attacking it through; with none if nothing gives a gradient."""
     trial = _Trial(victim.stream("approximations"), images, goal, ball)
-    trial.add(candidates(victim, images, given), must_work=given is not None)
+    trial.add(candidates(victim, images, given))
     trial.add(more)
     if trial.working:
         trial.add(variations(victim, trial.ranked()[0], ball, images))
@@ -58,15 +58,15 @@ class _Trial:
         self.working: dict[Approximation, Tensor] = {}
         self._progress: dict[Approximation, float] = {}
 
-    def add(self, approximations: Iterable[Approximation], must_work: bool = False) -> None:
-        """Keep those with a gradient of their own. With `must_work`, a failure of the first is the user's to mend."""
-        for number, approximation in enumerate(approximations):
+    def add(self, approximations: Iterable[Approximation]) -> None:
+        """Keep those with a gradient of their own. A failure of the user's own is theirs to mend."""
+        for approximation in approximations:
             try:
                 self._add(approximation)
             except Exception as error:  # a model that is run in a way that it does not expect can raise anything
                 if is_out_of_memory(error) or (isinstance(error, InputError) and approximation.name in (OWN, MEMBER)):
                     raise
-                if must_work and not number:
+                if approximation.name == GIVEN:
                     raise InputError(
                         f"approximation must map images to differentiable (images, classes) scores: {first_line(error)}"
                     ) from error

@@ -72,7 +72,8 @@ def _check_gradients(trial: Trial) -> bool:
     images = trial.images[: min(_SAMPLE, victim.batch)].clone().requires_grad_()
     logits = victim.logits(best, images)
     (gradient,) = torch.autograd.grad(trial.goal[: len(images)].margins(logits).sum(), images)
-    flat = (~gradient.nan_to_num(0, 0, 0).flatten(1).any(1)).float().mean().item()
+    vanishes = ~gradient.nan_to_num(0, 0, 0).flatten(1).any(1)
+    flat = vanishes.float().mean().item()
     if passed_over:
         trial.warn(
             f"The model's own gradient is missing or misleads, so the attacks used a stand-in: {best.name}. "
@@ -84,16 +85,18 @@ def _check_gradients(trial: Trial) -> bool:
             f"The outputs are saturated (logits span {best.spread:.0f}), so cross-entropy gradients vanish and a "
             "stock PGD would overrate this model. The attacks here use the margin, or rescale the logits."
         )
-    if flat > _FLAT and len(_survivors(trial, ~gradient.nan_to_num(0, 0, 0).flatten(1).any(1))):
+    if flat > _FLAT and len(_survivors(trial, vanishes)):
         _doubt(trial, f"The gradient vanishes on {flat:.0%} of sampled images.")
     return passed_over
 
 
 def _check_stand_in(trial: Trial) -> None:
     """A stand-in that is easily fooled where the model is not says little about the model."""
-    victim, rows = trial.attackable("whitebox").stream("checks", "stand-in"), _survivors(trial)
+    victim = trial.attackable("whitebox").stream("checks", "stand-in")
     best = victim.approximations[0]
-    if best.exact or victim.random or "adaptive" not in trial.case.attacks or len(rows) < _SAMPLE / 2:
+    if best.exact or victim.random or "adaptive" not in trial.case.attacks:
+        return
+    if len(rows := _survivors(trial)) < _SAMPLE / 2:
         return
     clean, goal = trial.images[rows], trial.goal[rows]
     points, margins = Descent(best, _CHECK_STEPS, 1)(victim, trial.ball, clean, goal, clean)

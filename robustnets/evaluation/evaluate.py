@@ -99,8 +99,9 @@ def evaluate(
         return replace(verdict, adversarial=verdict.adversarial.to(bench.home))
 
     with session_for(model, images, labels, request) as session, progress_bar("attacking", show=progress) as advance:
-        for network in [session.model, *(others[role] for role in others if role == "base")]:
-            refuse_seen(network, session.images, session.labels)
+        refuse_seen(session.model, session.images, session.labels)
+        if "base" in others:
+            refuse_seen(others["base"], session.images, session.labels)
         if isinstance(request.target, tuple) and len(request.target) != len(session.images):
             raise InputError(f"target must be one class, or one for each of the {len(session.images)} images")
         parts = session.parts(part)
