@@ -14,16 +14,12 @@ from robustnets.errors import InputError
 from robustnets.hardware import eval_mode
 from robustnets.outputs import logits_in
 from robustnets.training.batches import Batch, checked_batch
-from robustnets.training.objectives.adversarial import Adversarial
-from robustnets.training.objectives.cross_entropy import CrossEntropy
+from robustnets.training.objectives.chosen import objective_of
 from robustnets.training.objectives.fast_fgsm import FastFGSM, has_collapsed
-from robustnets.training.objectives.pgd import PGD
-from robustnets.training.objectives.protocol import Objective
-from robustnets.training.objectives.trades import TRADES
+from robustnets.training.objectives.validation import validation_attack
 from robustnets.training.optimiser import Optimiser
 from robustnets.training.recipes import Recipe
 
-_VALIDATION_STEPS = 10  # of PGD: enough to choose an epoch by, though no verdict
 _NOT_THE_MODULES = ("epochs", "batch_size", "shift", "flip", "cutout")
 
 
@@ -44,7 +40,7 @@ class Classifier(lightning.LightningModule):
             warnings.warn(f"{', '.join(unused)}: no effect, as your Trainer and DataLoader decide", stacklevel=2)
         self.network = network
         self.recipe = Recipe.of(recipe, **settings)
-        self.objective = _objective_of(self.recipe)
+        self.objective = objective_of(self.recipe)
         self.collapsed = False
         """Whether the guard of fast FGSM has seen catastrophic overfitting, so that its fallback has taken over."""
         self._save_recipe()
@@ -105,10 +101,10 @@ class Classifier(lightning.LightningModule):
         images, labels, _ = checked_batch(batch)
         logits = self(images)
         scores = {"loss": functional.cross_entropy(logits, labels), "accuracy": _accuracy(logits, labels)}
-        if eps := self.objective.eps if isinstance(self.objective, Adversarial) else self.recipe.eps:
+        if attack := validation_attack(self.objective, self.recipe):
             # Lightning validates in inference mode, whose tensors take no gradient until they are copied.
             with torch.inference_mode(False), eval_mode(self.network):
-                attacked = PGD(eps, _VALIDATION_STEPS).perturb(self, images.clone(), labels.clone())
+                attacked = attack.perturb(self, images.clone(), labels.clone())
             withstood = (logits.argmax(1) == labels) & (self(attacked).argmax(1) == labels)
             scores["robust_accuracy"] = withstood.float().mean()
         named = {f"{stage}_{name}": score for name, score in scores.items()}
@@ -127,19 +123,6 @@ class Classifier(lightning.LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.collapsed = checkpoint.get("collapsed", False)
-
-
-def _objective_of(recipe: Recipe) -> Objective:
-    if recipe.objective is not None:
-        return recipe.objective
-    eps, steps, smoothing = recipe.eps, recipe.pgd_steps, recipe.label_smoothing
-    objectives: dict[str, Objective] = {
-        "none": CrossEntropy(smoothing),
-        "fgsm": FastFGSM(eps, smoothing, fallback=PGD(eps, steps, smoothing) if recipe.guard else None),
-        "pgd": PGD(eps, steps, smoothing),
-        "trades": TRADES(eps, steps, recipe.beta, smoothing),
-    }
-    return objectives[recipe.adversary]
 
 
 def _accuracy(logits: Tensor, labels: Tensor) -> Tensor:
