@@ -1,5 +1,6 @@
 """Training one network."""
 
+import math
 import os
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from robustnets.hardware import layout_for, pick_device, pick_precision
 from robustnets.progress import Advance
 from robustnets.seeds import all_seeded
 from robustnets.training.batches import Batches
+from robustnets.training.convergence import ERROR_IMAGES, convergence
 from robustnets.training.designs import Design
 from robustnets.training.isolation import lone_trainer
 from robustnets.training.objectives.fast_fgsm import has_collapsed
@@ -77,12 +79,15 @@ def train_network(
     }
     if len(resample.out_of_bag):
         scores["oob_accuracy"] = accuracy(network, data.train[resample.out_of_bag], device, layout)
+    spread_over_rows = resample.rows[:: math.ceil(len(resample.rows) / ERROR_IMAGES)]
+    training_error = 1 - accuracy(network, data.train[spread_over_rows], device, layout)
     if logger:
         logger.log_metrics(scores, step=len(history))
     return Trained(
         status="collapsed" if has_collapsed(history[-1]) else status_of(network, logits, labels),
         train_images=len(data.train),
         history=history,
+        convergence=convergence(history, training_error),
         init_seed=design.init_seed,
         parameters=sum(parameter.numel() for parameter in network.parameters()),
         layers={name: own | {"initial_std": initial[name]["std"]} for name, own in layer_moments(network).items()},

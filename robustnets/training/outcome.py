@@ -33,7 +33,9 @@ class Trained:
     """On the training images that its resample left out of the bag; None if it saw them all."""
     train_images: int
     history: list[dict[str, float]]
-    """Each epoch's `train_loss` and `train_accuracy`, and any scores of the guard."""
+    """Each epoch's `train_loss` and `train_accuracy`, the course of its laws, and any scores of the guard."""
+    convergence: dict[str, float | bool]
+    """Whether the rule of convergence was `met`, and the `training_error`, `loss_change` and `law_change` behind it."""
     init_seed: int
     """The seed from which its design says to initialise it."""
     parameters: int

@@ -15,6 +15,7 @@ from robustnets.hardware import mixed
 from robustnets.progress import Advance
 from robustnets.seeds import derive_seed
 from robustnets.training.batches import Batches
+from robustnets.training.convergence import LawCourse
 from robustnets.training.module import Classifier
 from robustnets.training.objectives.fast_fgsm import has_collapsed
 from robustnets.training.optimiser import Optimiser
@@ -51,6 +52,7 @@ class ResidentClassifier(Classifier):
         # The scaler of fp16 waits for the GPU, and a user's objective may decide things in Python.
         self._records = cuda_graph and precision != "fp16" and recipe.objective is None
         self._scaler = torch.amp.GradScaler(batches.device.type, enabled=precision == "fp16")
+        self._laws = LawCourse(network)
         self._totals = torch.zeros(2, device=batches.device)
         self._learners: dict[bool, Callable[[Tensor, Tensor], None]] = {}
 
@@ -92,6 +94,7 @@ class ResidentClassifier(Classifier):
         random.seed(seed)
         np.random.seed(seed % 2**32)
         self._totals.zero_()
+        self._laws.mark()
         self._plan = self.batches.plan(epoch)
         self._done = [(epoch + (step + 0.5) / steps) / self.recipe.epochs for step in range(steps)]
         self._rates = torch.tensor(list(map(self.recipe.schedule, self._done)), device=self.device)
@@ -103,7 +106,8 @@ class ResidentClassifier(Classifier):
         loss, accuracy = (self._totals / self.batches.steps).tolist()
         with mixed(self._precision, self.device):
             guarded = self.guard(self.batches[self._plan[-1]])
-        self.history.append({"epoch": len(self.history) + 1, "train_loss": loss, "train_accuracy": accuracy} | guarded)
+        row = {"epoch": len(self.history) + 1, "train_loss": loss, "train_accuracy": accuracy}
+        self.history.append(row | guarded | self._laws.measure())
         self._log_epoch(self.history[-1])
         is_due = not self.on_gpu or time.monotonic() - self._saved > _GPU_SECONDS_BETWEEN_SAVES
         if not math.isfinite(loss):
