@@ -58,6 +58,8 @@ CASES = {
     "data.white": (SPLITS | {"data.white": 4095}, 8000),
     "data.train_images": ({}, 500),
     "model.name": ({}, "vgg16"),
+    "model.depth": ({"model.name": "wide_resnet", "model.depth": 10}, 16),
+    "model.widen": ({"model.name": "wide_resnet", "model.depth": 10}, 2),
     "normalize.mean": (OWN, 0.4),
     "normalize.std": (OWN, 0.4),
     "recipe.name": ({}, "mine"),

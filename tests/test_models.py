@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torchvision
@@ -5,9 +7,13 @@ from torch import nn
 
 import robustnets as rn
 from robustnets.models.architecture import BUILDERS, Architecture
+from robustnets.models.settings import MODELS, TORCHVISION
 
 
-@pytest.mark.parametrize(("name", "convolutions", "linear"), [("cnn", 3, 1), ("vgg16", 13, 3), ("inception_v3", 94, 1)])
+@pytest.mark.parametrize(
+    ("name", "convolutions", "linear"),
+    [("cnn", 3, 1), ("vgg16", 13, 3), ("inception_v3", 94, 1), ("preact_resnet18", 20, 1)],
+)
 def test_each_has_its_layers_and_every_weight_learns(name, convolutions, linear):
     model = Architecture(name, width=0.25, classes=7).build()
     kinds = [type(module) for module in model.modules()]
@@ -62,3 +68,50 @@ def test_each_is_a_plain_function_like_a_users_own(name):
 def test_a_stored_architecture_is_checked_before_it_is_built(stored):
     with pytest.raises(rn.InputError, match="model"):
         Architecture(**{"name": "cnn"} | stored)
+
+
+@pytest.mark.parametrize(
+    ("fields", "parameters"),
+    [
+        ({"name": "preact_resnet18"}, 11_172_170),
+        ({"name": "wide_resnet"}, 36_479_194),
+        ({"name": "wide_resnet", "depth": 34}, 46_160_474),
+        ({"name": "wide_resnet", "depth": 40, "widen": 2}, 2_243_546),
+        ({"name": "resnet18", "classes": 1000}, 11_689_512),
+        ({"name": "regnet_x_400mf", "classes": 1000}, 5_495_976),
+        ({"name": "googlenet", "classes": 1000}, 6_624_904),  # as published, without its auxiliary heads
+    ],
+)
+def test_standard_networks_have_their_published_sizes(fields, parameters):
+    network = Architecture(**fields).outline()
+    assert sum(parameter.numel() for parameter in network.parameters()) == parameters
+    assert all(parameter.is_meta for parameter in network.parameters() if parameter.ndim > 1)
+
+
+def test_every_classifier_of_torchvision_has_its_name():
+    assert set(TORCHVISION) == set(torchvision.models.list_models(torchvision.models)) - set(MODELS)
+
+
+@pytest.mark.parametrize("model", ["mnasnet0_5", {"name": "wide_resnet", "depth": 10, "widen": 1}])
+def test_a_stored_network_rebuilds_itself(model, digits, tmp_path):
+    few = replace(digits, train=digits.train[:16], test=digits.test[:16])
+    plan = rn.plan("train", model, few, replicates={"name": "seed", "count": 1}, recipe={"epochs": 1}, out=tmp_path)
+    plan.run()
+    (step,) = plan.steps
+    loss = nn.functional.cross_entropy(rn.load_model(step.path)(few.test.images / 255), few.test.labels)
+    assert loss.item() == pytest.approx(step.record.result["test_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("model=alexnet", "alexnet cannot take images of 3x32x32"),
+        ("model=resnet18 model.width=0.5", "one size"),
+        ("model=resnet19", "did you mean"),
+        ("model=wide_resnet model.depth=30", "6n + 4"),
+        ("model=cnn model.widen=4", "for wide_resnet"),
+    ],
+)
+def test_a_network_that_cannot_work_is_refused_before_training(cli, words, cause, tmp_path):
+    assert cause in cli(f"train experiment=demo {words}", status=2)
+    assert not list(tmp_path.rglob("*.safetensors"))

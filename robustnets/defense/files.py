@@ -131,8 +131,7 @@ def _skeleton(held: _Held, weights: Mapping[str, Tensor], model: nn.Module | Non
     if model is None:
         if held.architecture is None:
             raise InputError("it is not of our architectures: pass the network as model= (or set model._target_)")
-        with torch.device("meta"):
-            require_enough_for(held.architecture.build())
+        require_enough_for(held.architecture.outline())
         model = held.architecture.build().to(getattr(torch, held.dtype or "float32"))
         model.to(memory_format=torch.channels_last)
     elif held.normalize and not isinstance(model, Normalized):

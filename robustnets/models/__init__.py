@@ -1,1 +1,1 @@
-"""The architectures. Each takes (N, 3, 32, 32) floats in [0, 1] and returns logits."""
+"""The architectures. Each takes (N, 3, height, width) floats in [0, 1] and returns logits."""

@@ -178,6 +178,8 @@ def _spelt(facts: Facts, keys: Sequence[str]) -> list[str]:
 def _name(origin: Facts) -> str:
     width = origin.get("model.width", 1)
     details = [f"width {shown('width', width)}"] * (width != 1) + [origin.get("data.name")]
+    if depth := origin.get("model.depth"):
+        details.insert(0, f"{depth}-{origin['model.widen']}")
     details.append(origin.get("recipe.objective.name") or origin.get("recipe.name"))
     details.append(origin.get("checkpoint") and f"checkpoint {origin['checkpoint']}")
     details.append(origin.get("revision") and f"older revision {origin['revision']}")

@@ -151,8 +151,11 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) 
     else:  # a layer may know its tensors under older names; if not, torch says what is missing
         _refuse_unused(model, {n: one for n, one in unused.items() if not n.startswith(prefix)}, chosen, prefix, source)
         chosen |= {name.removeprefix(prefix): tensor for name, tensor in unused.items() if name.startswith(prefix)}
+    # A whole state goes into the model's own dict, which carries its layers' versions: MNASNet refuses any other.
+    loaded = model.state_dict() if whole else {}
+    loaded.update({own.get(name, name): tensor for name, tensor in chosen.items()})
     try:
-        model.load_state_dict({own.get(name, name): tensor for name, tensor in chosen.items()})
+        model.load_state_dict(loaded)
     except RuntimeError as error:
         causes = [line.strip()[:200] for line in str(error).split("\n")[1:3]]
         raise InputError(f"{misfit}: {' '.join(causes)}") from None

@@ -10,6 +10,7 @@ from robustnets.attacks.table import ALIASES, ATTACKS, resolve
 from robustnets.composition import TARGET, Target, compose, preset_names, register, values_of
 from robustnets.errors import InputError, require_choice
 from robustnets.evaluation.request import THREATS
+from robustnets.models.settings import TORCHVISION, require_model
 from robustnets.quantities import Checked
 from robustnets.study.settings import BUILT_IN, Settings
 
@@ -74,6 +75,9 @@ def composed(overrides: list[str]) -> "DictConfig":
             resolve(name, "linf")
             require_choice(group, name, [*preset_names(group), *ATTACKS, *ALIASES])
             register(name, {"names": [name]}, group)
+        elif group == "model" and name not in preset_names(group):  # and so is that of each of torchvision's models
+            require_model(name, preset_names(group))
+            register(name, {"name": name}, group)
         elif preset_names(group) and (name != "null" or group not in ("experiment", "launcher")):
             require_choice(group, name, preset_names(group))
     return compose("config", overrides)
@@ -149,6 +153,8 @@ def _in_effect(verb: str, values: dict[str, Any], given: Collection[str]) -> dic
                 for key, value in values.get(group, {}).items()
                 if f"{group}.{key}" in given or key not in usual or value != usual[key]
             }
+    if chosen["model"].get("name") in TORCHVISION and "model.width" not in given:
+        chosen["model"].pop("width", None)  # an experiment's was meant for ours
     if verb == "study":  # its claims need the figure under each
         chosen["attack"]["threats"] = chosen["attack"].get("threats") or THREATS
     # A checkpoint is judged as it is, and defended with laws of its own weights, unless the user says otherwise.

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from robustnets.data.dataset import Dataset, Split
 from robustnets.data.loading import load_dataset
 from robustnets.data.matching import matched
-from robustnets.data.settings import DATA_SETS, SIDE, DataSettings
+from robustnets.data.settings import DATA_SETS, DataSettings
 from robustnets.defense.ensemble import RandomEnsemble
 from robustnets.defense.files import load_model
 from robustnets.errors import InputError
@@ -126,11 +126,9 @@ class Workspace:
     def build(self, seed: int) -> nn.Module:
         """A new network, initialised from `seed`."""
         if self.job.own_model is None:
-            if self.data.train.images.shape[1:] != (3, SIDE, SIDE):
-                raise InputError(f"{self.model_name} takes 3x{SIDE}x{SIDE} images; others need your own model._target_")
             mean, std = map(tuple, self.data.train.channel_moments)
-            ours = Architecture(self.model_name, self.settings.model.width, len(self.data.classes), mean, std)
-            return ours.build(seed)
+            ours = Architecture(**dict(self.settings.model), classes=len(self.data.classes), mean=mean, std=std)
+            return ours.build_for(self.data.train.images.shape[1:], seed)
         if isinstance(self.job.own_model, nn.Module) or not callable(self.job.own_model):
             raise InputError("each replicate needs its own initialisation: pass a function that builds the network")
         with all_seeded(seed, _CPU):

@@ -1,0 +1,1 @@
+name: preact_resnet18

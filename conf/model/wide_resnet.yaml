@@ -1,0 +1,2 @@
+# WRN-28-10, unless model.depth and model.widen say otherwise.
+name: wide_resnet
