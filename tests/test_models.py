@@ -95,7 +95,8 @@ def test_every_classifier_of_torchvision_has_its_name():
 @pytest.mark.parametrize("model", ["mnasnet0_5", {"name": "wide_resnet", "depth": 10, "widen": 1}])
 def test_a_stored_network_rebuilds_itself(model, digits, tmp_path):
     few = replace(digits, train=digits.train[:16], test=digits.test[:16])
-    plan = rn.plan("train", model, few, replicates={"name": "seed", "count": 1}, recipe={"epochs": 1}, out=tmp_path)
+    one, short = {"name": "seed", "count": 1}, {"epochs": 1, "lr": 1e-6}
+    plan = rn.plan("train", model, few, replicates=one, recipe=short, out=tmp_path)
     plan.run()
     (step,) = plan.steps
     loss = nn.functional.cross_entropy(rn.load_model(step.path)(few.test.images / 255), few.test.labels)
