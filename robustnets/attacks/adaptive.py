@@ -114,6 +114,7 @@ class _Search:
         self, run: Callable[[Approximation, Tensor], Tensor], approximation: Approximation, rows: Tensor
     ) -> Tensor:
         """Keep what `run` finds, where that is better. Returns the margin that it took from each image."""
+        before = self._spent
         try:
             points = run(approximation, rows)
         except (RuntimeError, IndexError) as error:  # a stand-in of our making may fail on a rare draw or branch
@@ -122,6 +123,8 @@ class _Search:
             return self.standing.margin.new_zeros(len(rows))
         lowered, taken = self.standing.offer(rows, points)
         self.credit[approximation.name] += taken.sum().item() / len(self.images)
+        if progress := self.victim.progress:
+            progress.reached(self.images[rows], self.standing.chance()[rows, 0], (self._spent - before) / len(rows))
         return lowered
 
     def open(self, approximation: Approximation, rows: Tensor) -> Tensor:

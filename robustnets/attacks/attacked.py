@@ -46,6 +46,8 @@ class AttackedModel(nn.Module):
             scores = scores * (min(max(spread, low), high) / spread)
         else:
             scores = self.victim.scores(images)
+        if self.victim.progress:
+            self.victim.progress.saw(images, scores, self.draws)
         # CW, EAD and UPGD hide a class by multiplying its score with 0, so every score must be above 0.
         fixed = scores.detach()
         return scores - fixed.amin(1, keepdim=True).clamp(min=fixed.amax(1, keepdim=True) - _LOWEST) + 1

@@ -73,6 +73,8 @@ def _search(
         level[rows] = level[rows].lerp((answers[0] + answers[1]).to(lowest) / 2, memory)
         step = per_image(rate * gap / energy[rows].sqrt().clamp(min=1e-30), clean)
         leaning[rows] = (leaning[rows] - step * pattern).clamp(-_MOST_LEANING, _MOST_LEANING)
+        if victim.progress:
+            victim.progress.reached(clean[rows], (level if victim.random else lowest)[rows] >= 0, len(answers))
         if not victim.random:
             rows = rows[lowest[rows] >= 0]
         elif pair >= _FIRST_LOOK:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from robustnets.attacks.goal import Goal
+from robustnets.attacks.progress import Progress
 from robustnets.defense.ensemble import RandomEnsemble
 from robustnets.errors import InputError, first_line, is_out_of_memory
 from robustnets.outputs import tensors_in
@@ -76,6 +77,8 @@ class Victim:
     """Those worth attacking through, from the best."""
     usage: Counter[str] = field(default_factory=Counter)
     """Images sent through the model, as `queries` and `gradients`. Streams share it."""
+    progress: Progress | None = None
+    """Where the running attack's progress is noted, if it is."""
 
     def stream(self, *name: object) -> "Victim":
         return replace(self, seed=derive_seed(self.seed, *name))

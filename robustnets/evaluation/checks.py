@@ -39,6 +39,7 @@ def run_checks(trial: Trial) -> None:
     ):
         return
     if not trial.attackable("whitebox").approximations:
+        trial.checks["own_gradient"] = False
         _doubt(trial, "The model's gradient is missing or zero, and no stand-in for it was found.")
         return
     uses_stand_in = _check_gradients(trial)
@@ -52,7 +53,8 @@ def run_checks(trial: Trial) -> None:
 
 def check_settings(trial: Trial, clean: Estimate) -> None:
     chance = 1 / trial.defender.classes
-    if clean.value < chance + min(0.1, max(chance / 2, 2 * math.sqrt(chance * (1 - chance) / len(trial.images)))):
+    needed = chance + min(0.1, max(chance / 2, 2 * math.sqrt(chance * (1 - chance) / len(trial.images))))
+    if _fails(trial, "above_chance", clean.value < needed):
         trial.warn(
             f"Clean accuracy is {clean.value:.1%}, near chance ({chance:.1%}), so robustness means little. "
             "Are the weights loaded, the normalisation right, and the labels in the model's order?"
@@ -74,18 +76,18 @@ def _check_gradients(trial: Trial) -> bool:
     (gradient,) = torch.autograd.grad(trial.goal[: len(images)].margins(logits).sum(), images)
     vanishes = ~gradient.nan_to_num(0, 0, 0).flatten(1).any(1)
     flat = vanishes.float().mean().item()
-    if passed_over:
+    if _fails(trial, "own_gradient", passed_over):
         trial.warn(
             f"The model's own gradient is missing or misleads, so the attacks used a stand-in: {best.name}. "
             "Scores come from the real model."
         )
     # Where the softmax rounds to 1, the gradient of cross-entropy is exactly 0.
-    elif (logits.detach().float().softmax(2).amax(2) == 1).float().mean() > 0.5:
+    elif _fails(trial, "unsaturated", (logits.detach().float().softmax(2).amax(2) == 1).float().mean() > 0.5):
         trial.warn(
             f"The outputs are saturated (logits span {best.spread:.0f}), so cross-entropy gradients vanish and a "
             "stock PGD would overrate this model. The attacks here use the margin, or rescale the logits."
         )
-    if flat > _FLAT and len(_survivors(trial, vanishes)):
+    if _fails(trial, "gradient_not_zero", flat > _FLAT) and len(_survivors(trial, vanishes)):
         _doubt(trial, f"The gradient vanishes on {flat:.0%} of sampled images.")
     return passed_over
 
@@ -100,7 +102,8 @@ def _check_stand_in(trial: Trial) -> None:
         return
     clean, goal = trial.images[rows], trial.goal[rows]
     points, margins = Descent(best, _CHECK_STEPS, 1)(victim, trial.ball, clean, goal, clean)
-    if (misled := ((margins < 0) & goal.holds(victim.labels(points))).float().mean()) > _MISLED:
+    misled = ((margins < 0) & goal.holds(victim.labels(points))).float().mean()
+    if _fails(trial, "faithful_stand_in", misled > _MISLED):
         _doubt(trial, f"The best stand-in is fooled on {misled:.0%} of sampled images on which the model is not.")
 
 
@@ -111,7 +114,9 @@ def _check_huge_eps(trial: Trial) -> None:
         victim, images, trial.goal[:_SAMPLE], Ball.whole_cube(trial.ball.norm, images), one_pass=True
     )
     left = trial.check_score(found.candidates[0], slice(_SAMPLE), draws=4).value
-    if left > _LEFT_STANDING and left * len(images) > 1:
+    if left > _LEFT_STANDING and left * len(images) <= 1:  # one image decides nothing
+        return
+    if _fails(trial, "huge_eps", left > _LEFT_STANDING):
         _doubt(
             trial,
             f"With an eps so huge that any image is allowed, {left:.0%} accuracy was left standing: either the "
@@ -122,24 +127,28 @@ def _check_huge_eps(trial: Trial) -> None:
 def _check_convergence(trial: Trial) -> None:
     attempts = [attempt for attempt in trial.attempts if attempt.source == "whitebox"]
     if remaining := [attempt.found.remaining for attempt in attempts if attempt.found.remaining is not None]:
-        if min(remaining) > _MATTERS:
+        if _fails(trial, "converged", min(remaining) > _MATTERS):
             trial.warn(
                 f"The attack was still gaining at its end; a longer one may take {100 * min(remaining):.1f} points."
             )
         return
     stepped = [one for one in trial.case.attacks.values() if isinstance(one, Torchattacks) and one.uses_gradients]
     for attack in [attack for attack in stepped if ATTACKS[attack.name].iterative and attempts][-1:]:
-        if _fools_survivors(trial, attack.name, replace(attack, steps=3 * attack.steps)):
+        if _fails(trial, "converged", _fools_survivors(trial, attack.name, replace(attack, steps=3 * attack.steps))):
             trial.warn(f"{attack.name} was still improving at its last step, so the adaptive attack was added.")
             trial.attack("whitebox", "adaptive", Adaptive())
 
 
 def _check_with_queries(trial: Trial) -> None:
     """Where gradients work, an attacker without them fools none of the images that they left."""
-    if not trial.doubt and _fools_survivors(trial, "adaptive_query", AdaptiveQuery(_CHECK_QUERIES)):
+    if trial.doubt:
+        return
+    if _fails(trial, "queries_add_nothing", _fools_survivors(trial, "adaptive_query", AdaptiveQuery(_CHECK_QUERIES))):
         before = trial.check_score(trial.worst_of("whitebox"))  # type: ignore[arg-type]
         _add_queries(trial)
         lead = paired_difference(before, trial.check_score(trial.worst_of("whitebox")))  # type: ignore[arg-type]
+        if trial.defender.random:  # on so few images, its draws alone can set the check off
+            trial.checks["queries_add_nothing"] = lead.low <= 0
         if lead.low > 0:
             _doubt(
                 trial,
@@ -155,9 +164,11 @@ def _check_other_threats(trial: Trial) -> None:
         return
     ours = trial.check_score(whitebox)
     leads = {threat: paired_difference(ours, trial.check_score(found)) for threat, found in others.items()}
+    for threat, lead in leads.items():
+        trial.checks[f"beats_{threat}"] = not (lead.value > _MATTERS and (lead.low > 0 or not trial.defender.random))
     threat = max(leads, key=lambda threat: leads[threat].value)
     lead = leads[threat]
-    if lead.value > _MATTERS and (lead.low > 0 or not trial.defender.random):
+    if not trial.checks[f"beats_{threat}"]:
         beat = f"The {threat} threat beat the white-box attack by {100 * lead.value:.1f} points"
         trial.warn(
             f"{beat}, a sign of masked gradients or of too weak an attack. "
@@ -170,6 +181,13 @@ def _check_other_threats(trial: Trial) -> None:
         )
 
 
+def _fails(trial: Trial, check: str, failed: Tensor | bool | None) -> bool:
+    """Record a check's outcome. None means that it had nothing to test."""
+    if failed is not None:
+        trial.checks[check] = not failed
+    return bool(failed)
+
+
 def _survivors(trial: Trial, among: Tensor | None = None) -> Tensor:
     """Some rows that the white-box attacks have left standing; of those that `among` marks, if given."""
     worst = trial.worst_of("whitebox")
@@ -180,10 +198,11 @@ def _survivors(trial: Trial, among: Tensor | None = None) -> Tensor:
     return (standing if among is None else standing & among).nonzero()[:_SAMPLE, 0]
 
 
-def _fools_survivors(trial: Trial, name: str, attack: Torchattacks | AdaptiveQuery) -> bool:
+def _fools_survivors(trial: Trial, name: str, attack: Torchattacks | AdaptiveQuery) -> bool | None:
+    """None if there are no survivors to try it on."""
     worst, rows = trial.worst_of("whitebox"), _survivors(trial)
     if worst is None or not len(rows):
-        return False
+        return None
     before = trial.check_score(worst[rows], rows)
     for candidate in trial.find("whitebox", f"{name}, as a check", attack, rows).candidates:
         after = trial.check_score(trial.ball.project(candidate.nan_to_num(), trial.images[rows]), rows)

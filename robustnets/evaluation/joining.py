@@ -3,12 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
+from statistics import fmean
 from typing import Any
 
 import torch
 
 from robustnets.errors import InputError
 from robustnets.evaluation.estimates import Estimate, joined
+from robustnets.evaluation.examples import Example, chosen_by_rule
 from robustnets.evaluation.verdict import AttackResult, Verdict
 from robustnets.storage.records import content_hash
 
@@ -32,6 +35,7 @@ def join(parts: Sequence[Verdict]) -> Verdict:
             ran[0],
             accuracy=whole(one.accuracy if one else None for one in each),
             distances=[distance for one in ran for distance in one.distances or []] or None,
+            progress=_progress(each, parts),
             **_costs(ran),
         )
 
@@ -65,9 +69,34 @@ def join(parts: Sequence[Verdict]) -> Verdict:
         approximation=Counter(part.approximation for part in parts).most_common(1)[0][0],
         remaining=sum(remaining) / len(remaining) if remaining else None,
         unreliable=next((part.unreliable for part in parts if part.unreliable), None),
+        checks={name: all(one.checks.get(name, True) for one in parts) for part in parts for name in part.checks},
+        examples=_examples(parts),
         **_costs(parts),
         **extras,
     )
+
+
+def _progress(each: Sequence[AttackResult | None], parts: Sequence[Verdict]) -> list[tuple[int, float]]:
+    """Where an attack ended sooner, its part stays as it was left."""
+    curves = [one.progress if one else [] for one in each]
+    if any(one and not one.progress for one in each):  # a part that was stored without it
+        return []
+    sizes = [len(part.clean.per_image) for part in parts]
+
+    def accuracy(place: int) -> float:
+        pairs = zip(curves, parts, strict=True)
+        found = [curve[: place + 1][-1][1] if curve else part.clean.value for curve, part in pairs]
+        return round(fmean(found, sizes), 4)
+
+    return [(calls, accuracy(place)) for place, (calls, _) in enumerate(max(curves, key=len))]
+
+
+def _examples(parts: Sequence[Verdict]) -> list[Example]:
+    starts = accumulate((len(part.clean.per_image) for part in parts), initial=0)
+    found = [
+        replace(one, row=start + one.row) for part, start in zip(parts, starts, strict=False) for one in part.examples
+    ]
+    return [found[place] for place in chosen_by_rule([one.outcome for one in found])]
 
 
 def _costs(spent: Sequence[Verdict | AttackResult]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from robustnets.evaluation import goals
 from robustnets.evaluation.certificates import certificate_of
 from robustnets.evaluation.checks import check_settings, run_checks
 from robustnets.evaluation.estimates import Estimate
+from robustnets.evaluation.examples import examples_of
 from robustnets.evaluation.request import THREATS
 from robustnets.evaluation.scoring import survives_resubmission
 from robustnets.evaluation.trial import Case, Trial
@@ -65,7 +66,7 @@ def _judge_at(case: Case, carried: Tensor | None) -> Verdict:
     adversarial = trial.choose([*worst.values(), *([] if carried is None else [carried])] or [case.images], "robust")
     if (seen := surely_classified(trial.defender, adversarial)).random and not trial.defender.random:
         return _judge_at(replace(case, sources={**case.sources, "whitebox": seen, "query": seen}), carried)
-    clean, robust = trial.score(case.images), trial.score(adversarial)
+    (clean, clean_answers), (robust, answers) = trial.scored(case.images), trial.scored(adversarial)
     check_settings(trial, clean)
     graybox = {part: trial.worst_of(f"graybox_{part}") for part in ("base", "served")}
     whitebox = [attempt.found for attempt in trial.attempts if attempt.source == "whitebox"]
@@ -99,6 +100,8 @@ def _judge_at(case: Case, carried: Tensor | None) -> Verdict:
         evading=evading,
         targeted=goals.targeted(trial, adversarial),
         certified=_certified(trial),
+        checks=trial.checks,
+        examples=examples_of((case.images, adversarial), (clean, robust), (clean_answers, answers), case.labels),
     )
     used = sum(counters, Counter[str]()) - before
     return replace(verdict, seconds=time.perf_counter() - began, queries=used["queries"], gradients=used["gradients"])

@@ -23,21 +23,29 @@ def default_draws(images: int) -> int:
 
 def score_images(victim: Victim, images: Tensor, goal: Goal, draws: int) -> Estimate:
     """The chance that the served label is a safe one, from `draws` fresh answers for each image."""
+    return score_with_answers(victim, images, goal, draws)[0]
+
+
+def score_with_answers(victim: Victim, images: Tensor, goal: Goal, draws: int) -> tuple[Estimate, Tensor]:
+    """That score, and the labels (draws, N) that were served."""
     count = len(images)
     if not victim.random:
-        return estimate_accuracy(goal.holds(victim.labels(images)).cpu())
+        served = victim.labels(images)
+        return estimate_accuracy(goal.holds(served).cpu()), served.cpu()[None]
     calls = max(math.ceil(count / victim.batch), min(math.ceil(_CALLS / draws), max(1, count // 2)))
     shuffle = generator_for(victim.seed, "calls")
     groups = [
         (draw, rows) for draw in range(draws) for rows in torch.randperm(count, generator=shuffle).tensor_split(calls)
     ]
     right = torch.zeros(draws, count, dtype=torch.float64)
+    answers = torch.zeros(draws, count, dtype=torch.long)
     for draw, rows in groups:
-        right[draw, rows] = goal[rows].holds(victim.labels(images[rows])).cpu().double()
+        served = victim.labels(images[rows])
+        right[draw, rows], answers[draw, rows] = goal[rows].holds(served).cpu().double(), served.cpu()
     # Residuals that move together within a call are what the spread between images does not show.
     residuals = right - right.mean(0)
     together = sum(residuals[draw, rows].sum().item() ** 2 for draw, rows in groups) - residuals.square().sum().item()
-    return estimate_accuracy(right.mean(0), max(together, 0) / (count**2 * draws * max(draws - 1, 1)))
+    return estimate_accuracy(right.mean(0), max(together, 0) / (count**2 * draws * max(draws - 1, 1))), answers
 
 
 def survives_resubmission(score: Estimate, draws: int, tries: int) -> Estimate:

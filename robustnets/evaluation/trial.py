@@ -14,12 +14,13 @@ from robustnets.attacks.ball import Ball, per_image
 from robustnets.attacks.choosing import with_approximations
 from robustnets.attacks.goal import Goal
 from robustnets.attacks.named import uses_gradients
+from robustnets.attacks.progress import Progress
 from robustnets.attacks.protocol import Attack, Found
 from robustnets.attacks.table import ATTACKS, unfit
 from robustnets.attacks.victim import Victim
 from robustnets.evaluation.estimates import Estimate
 from robustnets.evaluation.request import Request
-from robustnets.evaluation.scoring import choose, score_images
+from robustnets.evaluation.scoring import choose, score_images, score_with_answers
 from robustnets.evaluation.verdict import AttackResult
 from robustnets.seeds import all_seeded
 
@@ -56,6 +57,8 @@ class Attempt:
     seconds: float
     queries: int
     gradients: int
+    progress: Progress | None
+    """None for an attack on another network, which never sees the defender's answers."""
 
 
 @dataclass
@@ -63,11 +66,13 @@ class Trial:
     case: Case
     attempts: list[Attempt] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    checks: dict[str, bool] = field(default_factory=dict)
+    """Whether each check that has run passed."""
     doubt: str | None = None
     """Why no gradient attack can be trusted on this model, if none can."""
     _attackable: dict[str, Victim] = field(default_factory=dict)
     _worst: dict[tuple[str, int], Tensor] = field(default_factory=dict)
-    _scored: list[tuple[Tensor, Estimate]] = field(default_factory=list)
+    _scored: list[tuple[Tensor, tuple[Estimate, Tensor]]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.defender, self.images, self.request = self.case.sources["whitebox"], self.case.images, self.case.request
@@ -95,17 +100,27 @@ class Trial:
         self.case.announce(f"{source}: {name}")
         usage = self.case.sources[source].usage
         began, before = time.perf_counter(), usage.copy()
-        found = self.find(source, name, attack)
+        progress = None
+        if self.case.sources[source].model is self.defender.model:
+            progress = Progress(self.images, self.case.labels, self.ball, self.defender.random)
+        found = self.find(source, name, attack, progress=progress)
         seconds, used = time.perf_counter() - began, usage - before
         inside = [self._verified(name, candidate, found.nearest is not None) for candidate in found.candidates]
         chosen = self.choose([*inside, self.images], source, name)
         attempt = Attempt(
-            source, name, chosen, replace(found, candidates=[]), seconds, used["queries"], used["gradients"]
+            source, name, chosen, replace(found, candidates=[]), seconds, used["queries"], used["gradients"], progress
         )
         self.attempts.append(attempt)
         return attempt
 
-    def find(self, source: str, name: str, attack: Attack, rows: Tensor | slice = slice(None)) -> Found:
+    def find(
+        self,
+        source: str,
+        name: str,
+        attack: Attack,
+        rows: Tensor | slice = slice(None),
+        progress: Progress | None = None,
+    ) -> Found:
         """What `attack` returns for these rows, unverified."""
         images, labels, gradients = self.images[rows], self.case.labels[rows], uses_gradients(attack)
         if not self.ball.eps:
@@ -113,6 +128,7 @@ class Trial:
         if isinstance(attack, Adaptive) and self.case.sources[source].model is not self.defender.model:
             attack = replace(attack, transfer=True)
         victim = (self.attackable(source) if gradients else self.case.sources[source]).stream("attack", source, name)
+        victim = replace(victim, progress=progress)
         with all_seeded(victim.seed, images.device):
             found = attack(AttackedModel(victim, gradients), images, labels, self.ball.eps, self.ball.norm)
         return found if isinstance(found, Found) else Found([found])
@@ -129,10 +145,15 @@ class Trial:
 
     def score(self, images: Tensor) -> Estimate:
         """Every score starts the scoring stream again, so that equal images get equal scores."""
-        for seen, estimate in self._scored:
+        return self.scored(images)[0]
+
+    def scored(self, images: Tensor) -> tuple[Estimate, Tensor]:
+        """The score, and the answers (draws, N) behind it."""
+        for seen, found in self._scored:
             if torch.equal(seen, images):
-                return estimate
-        self._scored.append((images, score_images(self.defender.stream("scoring"), images, self.goal, self.draws)))
+                return found
+        scoring = self.defender.stream("scoring")
+        self._scored.append((images, score_with_answers(scoring, images, self.goal, self.draws)))
         return self._scored[-1][1]
 
     def check_score(self, images: Tensor, rows: Tensor | slice = slice(None), draws: int = 10) -> Estimate:
@@ -142,6 +163,8 @@ class Trial:
     def result(self, attempt: Attempt) -> AttackResult:
         cost = attempt.seconds, attempt.queries, attempt.gradients
         result = AttackResult(attempt.source, attempt.name, self.score(attempt.chosen), *cost)
+        if attempt.progress:
+            result = replace(result, progress=attempt.progress.curve(torch.tensor(self.score(self.images).per_image)))
         if attempt.found.nearest is None:
             return result
         norm = self.ball.norm if attempt.name == "fab" else "l2"

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from robustnets.errors import InputError
 from robustnets.evaluation.estimates import Estimate, paired_difference
+from robustnets.evaluation.examples import Example
 from robustnets.quantities import format_eps
 from robustnets.storage.records import Record, read_record, write_record
 
@@ -34,6 +35,8 @@ class AttackResult:
     distances: list[float | None] | None = None
     """From a minimal attack, for each image: how far it went, or None if that fools under a quarter of draws."""
     distance_norm: str | None = None
+    progress: list[tuple[int, float]] = field(default_factory=list)
+    """Calls on an image, and accuracy by then as the attack itself saw it. Empty if it ran on another network."""
 
     @property
     def median_distance(self) -> float | None:
@@ -86,6 +89,10 @@ class Verdict:
     """With `target`: how often the attacker gets that answer."""
     certified: Estimate | None = None
     """With `certify`: a lower bound on the robust accuracy of the model after randomised smoothing."""
+    checks: dict[str, bool] = field(default_factory=dict)
+    """Whether each check passed. One that did not run, or had nothing to test, is absent."""
+    examples: list[Example] = field(default_factory=list)
+    """A few small copies of its images, with the model's answers, for the report."""
 
     @classmethod
     def joined(cls, parts: Sequence["Verdict"]) -> "Verdict":
@@ -227,6 +234,10 @@ class Verdict:
         def estimate(held: dict[str, Any]) -> Estimate:
             return replace(Estimate(**held), per_image=tuple(held["per_image"]))
 
+        def attack(held: dict[str, Any]) -> AttackResult:
+            progress = [(calls, accuracy) for calls, accuracy in held.get("progress", [])]
+            return AttackResult(**held | {"accuracy": estimate(held["accuracy"]), "progress": progress})
+
         rebuilt: dict[str, Any] = {
             "clean": estimate(stored["clean"]),
             "robust": estimate(stored["robust"]),
@@ -234,10 +245,11 @@ class Verdict:
                 name: held if isinstance(held, str) else estimate(held) for name, held in stored["threats"].items()
             },
             "graybox": {name: estimate(held) for name, held in stored["graybox"].items()},
-            "attacks": [AttackResult(**held | {"accuracy": estimate(held["accuracy"])}) for held in stored["attacks"]],
+            "attacks": list(map(attack, stored["attacks"])),
             "curve": [(eps, estimate(held)) for eps, held in stored["curve"]],
             "resubmitted": {int(tries): estimate(held) for tries, held in stored["resubmitted"].items()},
             "labels": tuple(stored.get("labels", ())),
+            "examples": [Example(**held) for held in stored.get("examples", [])],
         }
         rebuilt |= {name: estimate(stored[name]) for name in ("evading", "targeted", "certified") if stored.get(name)}
         return cls(**stored | rebuilt)

@@ -136,6 +136,8 @@ class AttackSettings(Request):
     """Judge just this part of the images, for launchers. A part has up to 1,000."""
     save: bool = False
     """Also save the adversarial images."""
+    examples: bool = True
+    """Store small copies of up to six images with a verdict, and show them in the report. Off for private images."""
 
     @property
     def request(self) -> dict[str, Any]:

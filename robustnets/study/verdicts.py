@@ -76,12 +76,16 @@ def verdict_step(
         if attack.save:
             _save_images(path.with_suffix(".safetensors"), verdict, attacked)
         if not path.exists():  # a verdict that only lacked its images stays as it was
-            write_record(path, finish(result_of(verdict)))
+            result = result_of(verdict)
+            for held in () if attack.examples else (result, result.get("undefended", result)):
+                held["verdict"]["examples"] = []
+            write_record(path, finish(result))
         for part in parts:
             part.path.unlink(missing_ok=True)
 
     def result_of(verdict: Verdict) -> dict[str, Any]:
         result: dict[str, Any] = {"images": {"split": "test", "first": 0, "count": len(attacked)}}
+        result["classes"] = list(space.data.classes)
         if isinstance(subject, Step) and (rows := subject.record.result.get("tuning")):
             result["chosen"] = next(row["settings"] for row in rows if row["chosen"])
         if verdict.undefended:  # its base was scored on the attacked images alone, and the two are paired
@@ -98,7 +102,7 @@ def verdict_step(
         passes = verdict_passes(attack, lineage["defense"].get("members", 1), len(attacked), len(unattacked))
         return passes * space.attack_pass_seconds
 
-    asked = keyed("attack", attack, without=("surrogate", "save", "part")) | {"eps": attack.radius}
+    asked = keyed("attack", attack, without=("surrogate", "save", "part", "examples")) | {"eps": attack.radius}
     inputs = {"model": subject, "images": given_images(unattacked)} | ({"surrogate": surrogate} if surrogate else {})
     name = lineage["defense"]["name"].replace("none", "checkpoint" if "checkpoint" in lineage else "undefended")
     whole = Step(
