@@ -36,6 +36,7 @@ CANNOT_MATTER = {
     "dry_run": True,
     "replicates.workers": 2,
     "attack.save": True,
+    "attack.examples": False,
     "attack.part": 0,
     "logger.name": "wandb",
     "logger.project": "other",
