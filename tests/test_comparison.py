@@ -69,3 +69,21 @@ def test_a_crossed_design_splits_the_variance():
     by_resample, by_seed = (scale * stats.zscore(random.normal(size=12), ddof=1) for scale in (3, 1))
     (row,) = split_variance([[{"w": shape + r + s + random.normal(0, 0.01)} for s in by_seed] for r in by_resample])
     assert (row["resample"], row["seed"], row["rest"]) == pytest.approx((0.9, 0.1, 0), abs=0.01)
+
+
+def test_the_ratio_is_a_distance_in_units_of_the_second_groups_own():
+    shape = torch.randn(500)  # between shifted copies, Wasserstein's distance is the shift
+    first, second = ([{"w": shape + shift, "frozen": shape} for shift in shifts] for shifts in ((5, 6), (0, 1, 2)))
+    found = rn.compare(first, second)
+    assert found.ratio == pytest.approx(4.5 / (4 / 3), rel=1e-4)
+    assert found.ratio_interval() == (0, np.inf)
+    assert rn.compare(first, second[:1]).ratio is None
+
+
+@pytest.mark.parametrize("stretch", [1.0, 1.3])
+def test_the_ratios_interval_covers_it(stretch):
+    random = np.random.default_rng(5)
+    truth = rn.compare(group(random, 200, 2, stretch), group(random, 200, 2)).ratio
+    assert (truth == pytest.approx(1, abs=0.05)) == (stretch == 1)
+    intervals = [rn.compare(group(random, 4, 2, stretch), group(random, 4, 2)).ratio_interval() for _ in range(200)]
+    assert sum(low < truth < high for low, high in intervals) >= 184

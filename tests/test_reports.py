@@ -9,9 +9,7 @@ import torch
 
 import robustnets as rn
 from robustnets.evaluation.estimates import estimate_accuracy
-from robustnets.reports.claims import claims
 from robustnets.reports.results import Result, read_results
-from robustnets.reports.studies import Study
 from robustnets.reports.writing import to_csv, to_latex, write_report
 from robustnets.storage.records import FOLDERS, REVISIONS, Record, read_header, write_record
 
@@ -83,26 +81,6 @@ def verdict_result(clean, **threats):
     return Result(
         Path(), Record("verdict", held, {"defense": {"name": "plain", "fraction": 0.05}}, revision=REVISIONS["verdict"])
     )
-
-
-@pytest.mark.parametrize(
-    ("clean", "query", "others", "expected"),
-    [
-        (800, 700, 700, ["supported", "supported"]),
-        (800, 700, 0, ["supported under some threats"] * 2),
-        (800, 0, 0, ["not supported"] * 2),
-        (700, 650, 650, ["supported", "not supported"]),
-        (780, 400, 400, ["undecided", "undecided"]),
-    ],
-)
-def test_claims_follow_their_rules(clean, query, others, expected):
-    result = verdict_result(clean, query=query, transfer=others, graybox=others, whitebox=others)
-    assert [claim.conclusion for claim in claims([Study("a model", [result])])] == ["undecided", "undecided", *expected]
-
-
-def test_a_weak_attack_cannot_carry_a_claim():
-    weak, strong = (verdict_result(800, query=right, graybox=right, whitebox=right) for right in (700, 0))
-    assert claims([Study("a model", [weak, strong])])[2].conclusion == "not supported"
 
 
 LINEAGE = {"model": {"name": "cnn"}, "data": {"name": "pics"}}

@@ -6,7 +6,7 @@ metric. A permutation test looks for a difference, and a jackknife interval test
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
@@ -42,6 +42,27 @@ class Comparison:
     """For the whole network, by the maximum statistic over layers. None if the groups cannot be tested."""
     conclusion: str
     rows: list[dict[str, Any]]
+    ratio: float | None = None
+    """How far the first group's laws lie from the second's, in units of how far the second's lie from each other.
+
+    Each tensor has a ratio of mean distances between networks, and this is their geometric mean. It is 1 for groups
+    that are alike, whatever their sizes. None if the second group is one network, or the groups are paired.
+    """
+    ratio_log_error: float | None = None
+    """The jackknife standard error of its logarithm, given three networks in each group."""
+
+    def ratio_interval(self, level: float = 1 - _LEVEL) -> tuple[float, float]:
+        """The interval of `ratio` at that level of confidence; from 0 to infinity with too few networks."""
+        if self.ratio is None or self.ratio_log_error is None:
+            return 0.0, math.inf
+        factor = math.exp(special.stdtrit(min(self.sizes) - 1, (1 + level) / 2) * self.ratio_log_error)
+        return self.ratio / factor, self.ratio * factor
+
+    def ratio_text(self, level: float = 1 - _LEVEL) -> str:
+        """`ratio` with any interval; empty if there is none."""
+        low, high = self.ratio_interval(level)
+        interval = f" [{low:.2f}, {high:.2f}]" if math.isfinite(high) else ""
+        return f"{self.ratio:.2f}{interval}" if self.ratio else ""
 
     @property
     def table(self) -> "pandas.DataFrame":
@@ -59,7 +80,8 @@ class Comparison:
 
     def _headline(self) -> str:
         test = "" if self.p_value is None else f", p = {self.p_value:.3g}"
-        return f"{self.sizes[0]} against {self.sizes[1]} networks: {self.conclusion}{test}"
+        size = f"; distance ratio {self.ratio_text()}" if self.ratio else ""
+        return f"{self.sizes[0]} against {self.sizes[1]} networks: {self.conclusion}{test}{size}"
 
 
 def compare(
@@ -82,7 +104,8 @@ def compare(
     excess = between - (within_a + within_b) / 2
     fewest = min(len(first), len(second))
     nothing = np.full(len(excess), np.nan)
-    reach = _jackknife_reach(distances, in_a) if fewest > 2 and not paired else nothing
+    error = _jackknife_error(_excess, distances, in_a) if fewest > 2 and not paired else nothing
+    reach = special.stdtrit(fewest - 1, 1 - _LEVEL / 2) * error
     p_values = _permutation_p(distances, in_a) if fewest > 1 and not paired else nothing
 
     columns = {
@@ -107,7 +130,8 @@ def compare(
     ]
     conclusion = next(kind for kind in (DESCRIBED, DIFFERENT, UNDECIDED, EQUIVALENT) if kind in found)
     p_value = None if math.isnan(p_values[0]) else float(p_values.min())
-    return Comparison((len(first), len(second)), p_value, conclusion, rows)
+    size = (None, None) if paired else _ratio(distances, in_a)
+    return Comparison((len(first), len(second)), p_value, conclusion, rows, *size)
 
 
 def split_variance(grid: Sequence[Sequence[Weights]]) -> list[dict[str, Any]]:
@@ -174,11 +198,26 @@ def _excess(distances: Floats, in_a: NDArray[np.bool_], in_b: NDArray[np.bool_] 
     return between - (within_a + within_b) / 2
 
 
-def _jackknife_reach(distances: Floats, in_a: NDArray[np.bool_]) -> Floats:
+def _ratio(distances: Floats, in_a: NDArray[np.bool_]) -> tuple[float | None, float | None]:
+    """`Comparison.ratio` and the standard error of its logarithm."""
+
+    def logarithm(distances: Floats, in_a: NDArray[np.bool_], in_b: NDArray[np.bool_]) -> Floats:
+        between, _, within = _mean_distances(distances, in_a, in_b)
+        return np.log(between / within).mean(0, keepdims=True)
+
+    # A tensor that two networks have in common, such as a frozen one, gives no unit to measure by.
+    varying = distances[(distances[:, ~np.eye(len(in_a), dtype=bool)] > 0).all(1)]
+    if not len(varying) or (~in_a).sum() < 2:
+        return None, None
+    error = _jackknife_error(logarithm, varying, in_a).item() if min(in_a.sum(), (~in_a).sum()) > 2 else None
+    return math.exp(logarithm(varying, in_a[None], ~in_a[None]).item()), error
+
+
+def _jackknife_error(statistic: Callable[..., Floats], distances: Floats, in_a: NDArray[np.bool_]) -> Floats:
+    """The standard error of each row of `statistic`, from leaving out one network at a time."""
     kept = ~np.eye(len(in_a), dtype=bool)
-    without = _excess(distances, kept & in_a, kept & ~in_a)
-    variance = sum((group.sum() - 1) * without[:, group].var(1) for group in (in_a, ~in_a))
-    return special.stdtrit(min(in_a.sum(), (~in_a).sum()) - 1, 1 - _LEVEL / 2) * np.sqrt(variance)
+    without = statistic(distances, kept & in_a, kept & ~in_a)
+    return np.sqrt(sum((group.sum() - 1) * without[:, group].var(1) for group in (in_a, ~in_a)))
 
 
 def _permutation_p(distances: Floats, in_a: NDArray[np.bool_]) -> Floats:

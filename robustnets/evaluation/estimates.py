@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -40,19 +41,23 @@ def joined(parts: Sequence[Estimate]) -> Estimate:
     )
 
 
-def paired_difference(first: Estimate, second: Estimate) -> Estimate:
+def paired_difference(first: Estimate, second: Estimate, level: float = 0.95) -> Estimate:
     """`first` less `second`, on the same images. For 0 and 1 alone, the interval is Bonett and Price's."""
     # Their draws may be correlated either way, so the standard errors are added.
     shared = (math.sqrt(first.shared_variance) + math.sqrt(second.shared_variance)) ** 2
-    return _estimate(np.subtract(first.per_image, second.per_image), shared, (-1.0, 1.0), 1.0)
+    return _estimate(
+        np.subtract(first.per_image, second.per_image), shared, (-1.0, 1.0), 1.0, NormalDist().inv_cdf((1 + level) / 2)
+    )
 
 
-def _estimate(per_image: ArrayLike, shared_variance: float, ends: tuple[float, float], padding: float) -> Estimate:
+def _estimate(
+    per_image: ArrayLike, shared_variance: float, ends: tuple[float, float], padding: float, z: float = _Z
+) -> Estimate:
     """`padding` imaginary images at each end keep the interval honest where all real ones agree."""
     values = np.asarray(per_image, dtype=np.float64)
     padded, weights = np.append(values, ends), np.append(np.ones_like(values), [padding, padding])
     centre = np.average(padded, weights=weights)
     variance = np.average((padded - centre) ** 2, weights=weights) / weights.sum() + shared_variance
-    value, reach = values.mean(), _Z * math.sqrt(variance)
+    value, reach = values.mean(), z * math.sqrt(variance)
     low, high = np.clip([min(centre - reach, value), max(centre + reach, value)], *ends).tolist()
     return Estimate(float(value), low, high, tuple(values.tolist()), shared_variance)

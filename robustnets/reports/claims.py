@@ -1,18 +1,29 @@
-"""The source's four claims, each concluded from the results by a stated rule."""
+"""The source's four claims, each concluded from the results by one test that is fixed here.
+
+Each claim gets a quarter of a 5% risk of error, and shares that evenly among the intervals that it looks at
+(Bonferroni). So with 95% confidence every interval holds at once, and with them all four conclusions.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from robustnets.distribution.comparison import EQUIVALENT, MARGIN
+from robustnets.distribution.comparison import Comparison
 from robustnets.evaluation.estimates import Estimate, paired_difference
 from robustnets.quantities import format_eps
-from robustnets.reports.growth import MEASURES, trained, typical
+from robustnets.reports.growth import MEASURES, change, trained, typical
 from robustnets.reports.naming import is_trusted, redraws_only, served
 from robustnets.reports.results import Result
-from robustnets.reports.studies import Study, told_apart
+from robustnets.reports.studies import Study, grouped, told_apart
 
-SUPPORTED, PARTLY, UNSUPPORTED, UNDECIDED = ("supported", "supported under some threats", "not supported", "undecided")
-CLEAN_BUDGET = 0.02
+SUPPORTED, UNSUPPORTED, UNDECIDED = "supported", "not supported", "undecided"
+RISK = 0.05 / 4
+"""Of a wrong conclusion, for each claim."""
+LEAST_CHANGE = 0.1
+"""Claim 1: a smaller change in a measure of the laws would hardly show in a histogram."""
+MOST_RATIO = 2.0
+"""Claim 2: below it, resampling adds less to the distance between two networks than another seed does."""
+CLEAN_BUDGET, LEAST_GAIN = 0.02, 0.05
+"""Claim 4: the clean accuracy that a defense may cost, and the robust accuracy that it must gain for that."""
 
 Finding = bool | None
 """Whether a claim surely holds in one case, surely fails, or neither."""
@@ -26,6 +37,8 @@ class Claim:
     rule: str
     conclusion: str
     evidence: list[str]
+    finding: str
+    """What was found, in a sentence."""
 
 
 def claims(studies: Sequence[Study]) -> list[Claim]:
@@ -34,142 +47,162 @@ def claims(studies: Sequence[Study]) -> list[Claim]:
 
 
 def _grows(studies: Sequence[Study]) -> Claim:
-    def training(study: Study) -> list[object]:
-        return [study.origin.get(key) for key in ("train hash", "recipe.name", "recipe.adversary")] + [
-            value for key, value in study.origin.items() if key.startswith("recipe.objective")
-        ]
+    def all_but_width(study: Study) -> str:
+        return repr(sorted((key, value) for key, value in study.origin.items() if key != "model.width"))
 
-    models = trained(studies)
-    pairs = [
-        (small, large)
-        for i, small in enumerate(models)
-        for large in models[:i:-1]
-        if training(small) == training(large)
-        and small.replicates[0].held["parameters"] < large.replicates[0].held["parameters"]
-    ]
-    findings: list[Finding] = []
-    evidence = []
-    for small, large in pairs[:1]:
+    def width(study: Study) -> float:
+        return study.origin.get("model.width", 1)
+
+    families = [sorted(group, key=width) for group in grouped(trained(studies), all_but_width).values() if group[1:]]
+    tested = []
+    for family in families:
         for measure, title in MEASURES.items():
-            before, after = typical(small, measure), typical(large, measure)
-            gap, reach = abs(after.value - before.value), before.reach + after.reach
-            findings.append(True if gap > max(reach, 0.1) else False if gap + reach < 0.1 else None)
-            evidence.append(f"{title.capitalize()}: {before} for {small.title}, {after} for {large.title}.")
+            found = change(family[0], family[-1], measure, 1 - RISK / (len(families) * len(MEASURES)))
+            size = abs(found.value)
+            holds = True if size - found.reach > LEAST_CHANGE else False if size + found.reach < LEAST_CHANGE else None
+            course = ", ".join(f"{typical(study, measure).value:.2f} at width {width(study):g}" for study in family)
+            name = family[0].origin["model.name"]
+            tested.append((holds, f"{title} of {name} changes by {found}", course))
+    findings = [holds for holds, _, _ in tested]
+    changes = "; ".join(f"the {words}" for _, words, _ in tested)
+    evidence = [f"The {words} ({_FINDINGS[holds]}): {course}." for holds, words, course in tested]
+    needs = "It needs two widths of one model, trained alike."
     return Claim(
         "The bootstrap distributions of weights change as the model grows.",
-        "Between the smallest and the largest model with the same data and recipe, the median layer's spread over its "
-        "initial spread, or its excess kurtosis, differs by more than 0.1, with intervals over replicates that "
-        "do not overlap.",
+        "Between the narrowest and the widest network of one family, with the same data and recipe, the median layer's "
+        f"spread over its initial spread, or its excess kurtosis, surely changes by more than {LEAST_CHANGE}.",
         SUPPORTED if any(findings) else UNSUPPORTED if findings and None not in findings else UNDECIDED,
-        evidence or ["It needs two models of different sizes."],
+        evidence or [needs],
+        f"From the narrowest network to the widest, {changes}." if tested else needs,
     )
 
 
 def _close(studies: Sequence[Study]) -> Claim:
+    compared = [
+        (study, Comparison(**result.held))
+        for study in studies
+        for result in study.comparisons
+        if result.settings["groups"] == ["bootstrap", "seed"] and result.held.get("ratio")
+    ]
     findings: list[Finding] = []
     evidence = []
-    for study in studies:
-        for comparison in (c for c in study.comparisons if c.settings["groups"] == ["bootstrap", "seed"]):
-            rows = comparison.held["rows"]
-            close = sum(row["conclusion"] == EQUIVALENT for row in rows)
-            apart = sum((row["low"] or 0) > MARGIN for row in rows)
-            findings.append(True if close >= 0.9 * len(rows) else False if apart > 0.1 * len(rows) else None)
-            evidence.append(
-                f"{study.title}: of {len(rows)} tensors, {close} are equivalent and {apart} surely further apart."
-            )
+    for study, comparison in compared:
+        level = 1 - RISK / len(compared)
+        low, high = comparison.ratio_interval(level)
+        findings.append(True if high < MOST_RATIO else False if low > MOST_RATIO else None)
+        evidence.append(f"{study.title}: {comparison.ratio_text(level)} times as far ({_FINDINGS[findings[-1]]}).")
+    needs = "It needs at least two bootstrap and two seed replicates."
+    ratios = _span([comparison.ratio or 0 for _, comparison in compared], "{:.2f}")
     return Claim(
         "They are very close to those from training with different seeds.",
-        f"In every model, nine tensors in ten are equivalent: their excess distance is surely below {MARGIN} of their "
-        "spread. It fails if, in any model, more than one in ten is surely above that.",
-        UNSUPPORTED if False in findings else SUPPORTED if findings and all(findings) else UNDECIDED,
-        evidence or ["It needs bootstrap and seed replicates."],
+        f"In every model, a bootstrap replicate's laws are surely less than {MOST_RATIO:g} times as far from a seed "
+        "replicate's as another seed replicate's are. It fails if they are surely further in any model.",
+        _in_every_case(findings),
+        evidence or [needs],
+        f"Bootstrap laws lie {ratios} times as far from seed laws as seed laws lie from each other."
+        if compared
+        else needs,
     )
 
 
 def _loses_target(studies: Sequence[Study]) -> Claim:
-    def judge(result: Result, threat: str) -> tuple[Finding, Estimate]:
-        verdict = result.verdict
-        assert verdict.undefended
-        base = verdict.base_estimates[threat]
-        halfway = [
-            (clean + attacked) / 2
-            for clean, attacked in zip(verdict.undefended.clean.per_image, base.per_image, strict=True)
-        ]
-        lead = paired_difference(verdict.estimates[threat], Estimate(0, 0, 0, tuple(halfway)))
-        return True if lead.low > 0 else False if lead.high < 0 else None, verdict.difference()[threat]
+    def judge(result: Result, risk: float) -> tuple[Finding, str]:
+        verdict, base = result.verdict, result.verdict.undefended
+        assert base
+        pairs = zip(base.clean.per_image, base.robust.per_image, strict=True)
+        halfway = Estimate(0, 0, 0, tuple((clean + attacked) / 2 for clean, attacked in pairs))
+        lead = paired_difference(verdict.robust, halfway, 1 - risk)
+        words = f"{verdict.robust.value:.1%} under attack, {lead.in_points()} points from halfway"
+        return True if lead.low > 0 else False if lead.high < 0 else None, words
 
-    return _by_threat(
+    def finding(results: Sequence[Result]) -> str:
+        defended = _span([100 * result.verdict.robust.value for result in results], "{:.1f}%")
+        base = _span([100 * result.verdict.base_estimates["robust"].value for result in results], "{:.1f}%")
+        return f"Adaptive attacks leave the ensembles {defended} of their answers right, and their bases {base}."
+
+    return _in_every_ball(
         studies,
-        ("query", "graybox", "whitebox"),
         judge,
+        finding,
         "Redrawing early weights gives endless ensembles, so adaptive attacks lose their target.",
-        "Under a threat that adapts to the model (query, graybox, whitebox), the defense surely wins back more than "
-        "half of the accuracy that the attack takes from the base.",
+        "The defense's robust accuracy is surely more than halfway from its base's robust accuracy to its base's clean "
+        "accuracy.",
     )
 
 
 def _resists(studies: Sequence[Study]) -> Claim:
-    def judge(result: Result, threat: str) -> tuple[Finding, Estimate]:
-        gain, clean = result.verdict.difference()[threat], result.clean_change
-        assert clean
-        if clean.high < -CLEAN_BUDGET or gain.high < 0.05:
-            return False, gain
-        return (gain.low > 0 and gain.value >= 0.05 and clean.low >= -CLEAN_BUDGET) or None, gain
+    def judge(result: Result, risk: float) -> tuple[Finding, str]:
+        verdict, held, level = result.verdict, result.held, 1 - risk / 2
+        assert verdict.undefended
+        gain = paired_difference(verdict.robust, verdict.undefended.robust, level)
+        clean = paired_difference(Estimate(**held["clean"]), Estimate(**held["undefended"]["clean"]), level)
+        words = f"robust {gain.in_points()}, clean {clean.in_points()}"
+        if clean.high < -CLEAN_BUDGET or gain.high < LEAST_GAIN:
+            return False, words
+        return (gain.low >= LEAST_GAIN and clean.low >= -CLEAN_BUDGET) or None, words
 
-    return _by_threat(
+    def finding(results: Sequence[Result]) -> str:
+        robust = _span([100 * result.verdict.difference()["robust"].value for result in results], "{:+.1f}")
+        clean = _span([100 * found.value for result in results if (found := result.clean_change)], "{:+.1f}")
+        return f"Redrawing changes robust accuracy by {robust} points, and clean accuracy by {clean}."
+
+    return _in_every_ball(
         studies,
-        ("query", "transfer", "graybox", "whitebox"),
         judge,
+        finding,
         "Such an ensemble resists attacks and keeps its clean accuracy.",
-        f"One defense surely loses at most {100 * CLEAN_BUDGET:g} points of clean accuracy, and under the threat "
-        "gains at least 5 points on its base, with an interval above zero.",
+        f"The defense surely gains {100 * LEAST_GAIN:g} points of robust accuracy on its base, and surely loses at "
+        f"most {100 * CLEAN_BUDGET:g} points of clean accuracy.",
     )
 
 
-def _by_threat(
+def _in_every_ball(
     studies: Sequence[Study],
-    threats: Sequence[str],
-    judge: Callable[[Result, str], tuple[Finding, Estimate]],
+    judge: Callable[[Result, float], tuple[Finding, str]],
+    finding: Callable[[Sequence[Result]], str],
     text: str,
     rule: str,
 ) -> Claim:
-    """A case is a model, a ball and a threat. It holds if any defense meets the rule, and fails if all surely miss."""
-    cases: dict[tuple[str, str, str], dict[str | None, list[Finding]]] = {}
+    """A case is a model and a ball. It holds if any defense meets the rule, and fails if all surely miss."""
+    counted = {study: list(filter(_tests_the_source, study.verdicts)) for study in studies}
+    results = [result for found in counted.values() for result in found]
+    cases: dict[tuple[str, str], dict[str | None, list[Finding]]] = {}
     evidence = []
-    for study in studies:
+    for study, found in counted.items():
         labels = {
             result: {"defense": f"{result.settings['defense.name']} at {100 * served(result)['fraction']:g}%"}
             | {"ball": f"{result.verdict.norm} eps {format_eps(result.verdict.eps)}"}
-            for result in study.verdicts
-            if result.verdict.undefended and redraws_only(result)
+            for result in found
         }
         for result, label in told_apart(labels).items():
-            defense, ball, parts = label.pop("defense"), label.pop("ball"), []
-            for threat in (threat for threat in threats if threat in result.verdict.difference()):
-                finding, gain = judge(result, threat)
-                by_defense = cases.setdefault((study.title, ball, threat), {})
-                by_defense.setdefault(result.record.inputs.get("model"), []).append(finding)
-                parts.append(f"{threat} {100 * gain.value:+.1f} ({_FINDINGS[finding]})")
-            assert result.clean_change
+            defense, ball = label.pop("defense"), label.pop("ball")
+            holds, words = judge(result, RISK / len(results))
+            cases.setdefault((study.title, ball), {}).setdefault(result.record.inputs.get("model"), []).append(holds)
             case = ", ".join([study.title, defense, ball, *(f"{key}={value}" for key, value in label.items() if value)])
-            evidence.append(f"{case}: clean {result.clean_change.in_points()}; {', '.join(parts)}.")
+            evidence.append(f"{case}: {words} ({_FINDINGS[holds]}).")
     # A defense that was attacked in several ways is as good as its worst verdict.
     worst = [[min(found, key=_ORDER.index) for found in case.values()] for case in cases.values()]
-    findings = [max(found, key=_ORDER.index) for found in worst]
-    complete = {threat for _, _, threat in cases} == set(threats)
-    conclusion = (
-        SUPPORTED
-        if complete and all(findings)
-        else PARTLY
-        if any(findings)
-        else UNSUPPORTED
-        if findings and None not in findings
-        else UNDECIDED
-    )
+    needs = "It needs a verdict on a defense."
     return Claim(
         text,
-        f"{rule} Only defenses with no other randomness, and a reliable verdict, count. "
-        "Figures are points gained on the base.",
-        conclusion,
-        evidence or ["It needs a verdict on a defense."],
+        f"{rule} That must hold in every model and at every eps, and the claim fails if it surely misses in any. It "
+        "counts reliable verdicts of the adaptive white-box attack, on defenses that only redraw weights.",
+        _in_every_case([max(found, key=_ORDER.index) for found in worst]),
+        evidence or [needs],
+        finding(results) if results else needs,
     )
+
+
+def _tests_the_source(result: Result) -> bool:
+    """Whether it sets the source's own defense against an attacker who adapts to it."""
+    adapts = any((attack.source, attack.attack) == ("whitebox", "adaptive") for attack in result.verdict.attacks)
+    return adapts and result.verdict.undefended is not None and redraws_only(result)
+
+
+def _in_every_case(findings: Sequence[Finding]) -> str:
+    return UNSUPPORTED if False in findings else SUPPORTED if findings and all(findings) else UNDECIDED
+
+
+def _span(values: Sequence[float], form: str) -> str:
+    """`1.0 to 2.0`, or just `1.0` if the least and the greatest read alike."""
+    return " to ".join(dict.fromkeys(form.format(end(values, default=0)) for end in (min, max)))

@@ -15,7 +15,7 @@ MEASURES = {"growth": "spread over initial spread", "kurtosis": "excess kurtosis
 
 @dataclass(frozen=True)
 class Mean:
-    """A mean over replicates, with a 97.5% interval so that two of them hold together at 95%."""
+    """A mean over replicates, or a difference of two, with half the width of its interval."""
 
     value: float
     reach: float
@@ -38,12 +38,30 @@ def by_layer(study: Study, measure: str) -> list[list[float]]:
 
 
 def typical(study: Study, measure: str) -> Mean:
-    """The median layer's value, averaged over replicates."""
-    values = [statistics.median(layers) for layers in by_layer(study, measure)]
-    if len(values) < 2:
-        return Mean(values[0], math.inf)
-    error = statistics.stdev(values) / math.sqrt(len(values))
-    return Mean(statistics.mean(values), float(special.stdtrit(len(values) - 1, 0.9875)) * error)
+    """The median layer's value, averaged over replicates, with its 95% interval."""
+    values = _medians(study, measure)
+    return Mean(statistics.mean(values), _reach([values], 0.95))
+
+
+def change(small: Study, large: Study, measure: str, level: float) -> Mean:
+    """`typical` of `large` less that of `small`, with Welch's interval at that level of confidence."""
+    before, after = _medians(small, measure), _medians(large, measure)
+    return Mean(statistics.mean(after) - statistics.mean(before), _reach([before, after], level))
+
+
+def _medians(study: Study, measure: str) -> list[float]:
+    return [statistics.median(layers) for layers in by_layer(study, measure)]
+
+
+def _reach(groups: Sequence[Sequence[float]], level: float) -> float:
+    """Half the width of the interval of a sum or difference of the groups' means (Welch and Satterthwaite)."""
+    if min(map(len, groups)) < 2:
+        return math.inf
+    parts = [statistics.variance(group) / len(group) for group in groups]
+    if not any(parts):
+        return 0.0
+    freedom = sum(parts) ** 2 / sum(part**2 / (len(group) - 1) for part, group in zip(parts, groups, strict=True))
+    return float(special.stdtrit(freedom, (1 + level) / 2)) * math.sqrt(sum(parts))
 
 
 def trained(studies: Sequence[Study]) -> list[Study]:

@@ -81,7 +81,7 @@ def summarise(results: Sequence[Result], verb: str) -> None:
         show(tables.sweep_table(studies))
         say()
         for number, claim in enumerate(claims(studies), 1):
-            say(f"Claim {number}, {claim.conclusion}: {claim.text}")
+            say(f"Claim {number}, {claim.conclusion}: {claim.text}\n  {claim.finding}")
     kind = {"train": "replicate", "fit": "laws", "defend": "defense"}.get(verb, "verdict")
     say()
     for result in of_kind(results, kind)[-1 if verb == "evaluate" else -_LONG :] if not whole else []:

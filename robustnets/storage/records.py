@@ -21,7 +21,7 @@ REVISIONS = {
     "replicate": 1,
     "retrained": 1,
     "laws": 1,
-    "comparison": 1,
+    "comparison": 2,
     "variance": 1,
     "defense": 1,
     "verdict": 3,
