@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from robustnets.data.dataset import Dataset as Dataset
     from robustnets.data.dataset import Split as Split
     from robustnets.data.loading import load_dataset as load_dataset
+    from robustnets.defense.bagged import Bagged as Bagged
     from robustnets.defense.ensemble import RandomEnsemble as RandomEnsemble
     from robustnets.defense.files import load_model as load_model
     from robustnets.defense.files import save_defense as save_defense
@@ -53,6 +54,7 @@ _HOMES = {
     "AdaptiveQuery": "attacks.query",
     "Attack": "attacks.protocol",
     "AutoAttack": "attacks.autoattack",
+    "Bagged": "defense.bagged",
     "Certificate": "evaluation.certificates",
     "Classifier": "training.module",
     "Dataset": "data.dataset",

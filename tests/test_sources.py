@@ -7,7 +7,7 @@ from torch.nn import functional
 from toys import OwnNet, constant_laws
 
 import robustnets as rn
-from robustnets.defense.committee import Committee
+from robustnets.defense.bagged import Bagged
 from robustnets.defense.files import write_model
 from robustnets.defense.settings import DrawSettings
 from robustnets.defense.sources import InputNoise, Mirror, RedrawnWeights, Shift, WeightNoise
@@ -86,13 +86,13 @@ def test_every_setting_is_saved_and_frozen_whole(base, laws, sample, tmp_path):
 
 def test_a_committee_is_its_networks_mean(replicates, sample, tmp_path):
     networks = list(map(rn.load_model, replicates))
-    write_model(tmp_path / "committee.safetensors", Committee(networks), Record("defense", {}))
+    write_model(tmp_path / "committee.safetensors", Bagged(networks), Record("defense", {}))
     mean = sum(network(sample[0]).softmax(1) for network in networks) / 4
     torch.testing.assert_close(rn.load_model(tmp_path / "committee.safetensors")(sample[0]).exp(), mean)
 
 
 def test_a_committee_that_was_served_before_is_the_attackers(replicates, sample):
-    verdict = rn.evaluate(Committee(map(rn.load_model, replicates)), *sample, 0.08, threats=["graybox", "whitebox"])
+    verdict = rn.evaluate(Bagged(map(rn.load_model, replicates)), *sample, 0.08, threats=["graybox", "whitebox"])
     assert verdict.graybox["served"].value == verdict.threats["whitebox"].value < verdict.graybox["base"].value
 
 

@@ -109,7 +109,7 @@ class RandomEnsemble(nn.Module):
 
         It refuses images that are not in [0, 1]. A call of the ensemble does not, as attacks step outside.
         """
-        _require_pixels(images)
+        require_pixels(images)
         if not len(images):
             return self(images).argmax(1)
         answers = []
@@ -288,7 +288,7 @@ def _require_floats(images: Tensor) -> None:
         raise InputError(f"the defense takes floats in [0, 1], not {images.dtype}; divide by 255")
 
 
-def _require_pixels(images: Tensor) -> None:
+def require_pixels(images: Tensor) -> None:
     _require_floats(images)
     if not images.numel():
         return

@@ -1,6 +1,5 @@
 """A replicate or a defense, to and from its file."""
 
-import copy
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +11,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from robustnets.data import seen
-from robustnets.defense.committee import Committee
+from robustnets.defense.bagged import Bagged
 from robustnets.defense.ensemble import RandomEnsemble, stored_settings
 from robustnets.defense.settings import MOST_MEMBERS
 from robustnets.defense.sources import Source
@@ -82,7 +81,7 @@ def load_model(
     return RandomEnsemble(model, laws, **dict(settings))
 
 
-def save_defense(defended: RandomEnsemble, file: str | os.PathLike[str]) -> None:
+def save_defense(defended: RandomEnsemble | Bagged, file: str | os.PathLike[str]) -> None:
     """Write one file that `load_model` serves with no replicates at hand. No seed is saved.
 
     What would not load again as the same defense is refused, and nothing is written.
@@ -111,7 +110,8 @@ def write_model(path: Path, model: nn.Module, record: Record) -> None:
         held["laws"], tensors = model.laws.to_stored()
         model = model.base
     weights = {plain_name(name): tensor for name, tensor in model.state_dict().items()}
-    if isinstance(model, Committee):
+    if isinstance(model, Bagged):
+        model.require_alike()
         held["committee"], model = len(model.networks), model.base
     held["architecture"] = architecture_of(model) if record.kind != "defense" or _is_as_built(model) else None
     if held["architecture"] and (dtype := next(model.parameters()).dtype) != torch.float32:
@@ -139,7 +139,7 @@ def _skeleton(held: _Held, weights: Mapping[str, Tensor], model: nn.Module | Non
     if held.committee is None:
         return model
     require_enough_for(model)
-    return Committee(copy.deepcopy(model) for _ in range(copies))
+    return Bagged([model] * copies)
 
 
 def _is_as_built(model: nn.Module) -> bool:

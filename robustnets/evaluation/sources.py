@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from robustnets.attacks.inner import inner_networks
 from robustnets.attacks.probing import SAMPLE
 from robustnets.attacks.victim import Victim
-from robustnets.defense.committee import Committee
+from robustnets.defense.bagged import Bagged
 from robustnets.defense.ensemble import RandomEnsemble
 from robustnets.errors import InputError
 from robustnets.seeds import derive_seed
@@ -34,7 +34,7 @@ def _offered_base(defender: Victim, images: Tensor, probe: Probe) -> Victim | No
     """`model.base`, if it classifies the very images that the model takes, much as the model does, but not just so."""
     if not isinstance(offered := getattr(defender.model, "base", None), nn.Module):
         return None
-    if isinstance(defender.model, RandomEnsemble | Committee):
+    if isinstance(defender.model, RandomEnsemble | Bagged):
         return probe(offered, "base")
     try:
         base = probe(offered, "base")

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from robustnets.defense.committee import Committee
+from robustnets.defense.bagged import Bagged
 from robustnets.defense.files import write_model
 from robustnets.distribution.laws import Laws
 from robustnets.storage.records import REVISIONS
@@ -70,7 +70,7 @@ def committee_step(
     space: Workspace, lineage: dict[str, Any], defense: DefenseSettings, networks: Sequence[Network]
 ) -> Step[nn.Module]:
     def make(path: Path, finish: Finish) -> None:
-        write_model(path, Committee(map(sound_base, networks)), finish({}))
+        write_model(path, Bagged(map(sound_base, networks)), finish({}))
 
     inputs = {f"network {number}": network for number, network in enumerate(networks)}
     return _defense_step(space, lineage, defense, inputs, make)

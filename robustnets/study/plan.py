@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from robustnets.defense.committee import Committee
+from robustnets.defense.bagged import Bagged
 from robustnets.defense.ensemble import RandomEnsemble
 from robustnets.distribution.laws import Laws
 from robustnets.errors import InputError
@@ -71,7 +71,7 @@ class _Planner:
             networks = [self._retrained(self._replicate("seed", index), defense) for index in (defense.base, *others)]
             return [committee_step(space, self._lineage, defense, networks)]
         network = space.build(0) if isinstance(base, Step) else base.load()
-        if isinstance(network, RandomEnsemble | Committee):
+        if isinstance(network, RandomEnsemble | Bagged):
             raise InputError(f"{base.path} is a defense already; give its base as the checkpoint")
         convolutions = sum(parameter.ndim > 2 for parameter in network.parameters())
         if defense.deepest > convolutions:

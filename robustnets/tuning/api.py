@@ -8,7 +8,7 @@ from torch import nn
 
 from robustnets.data.dataset import Dataset
 from robustnets.data.matching import matched
-from robustnets.defense.committee import Committee
+from robustnets.defense.bagged import Bagged
 from robustnets.defense.ensemble import RandomEnsemble
 from robustnets.defense.sites import own_copy
 from robustnets.defense.sources import Source
@@ -118,6 +118,6 @@ def _trained(
 def _suited(data: Dataset, model: nn.Module) -> Dataset:
     if not isinstance(model, nn.Module) or not isinstance(data, Dataset):
         raise InputError("give a torch.nn.Module, as from load_model, and then a Dataset, as from load_dataset")
-    if isinstance(model, RandomEnsemble | Committee):
+    if isinstance(model, RandomEnsemble | Bagged):
         raise InputError("the model is a defense already; give its .base")
     return matched(data, model, trained=True).with_train_images(None)

@@ -1,0 +1,109 @@
+"""The mean of networks that were each trained: the bagged model, and the baseline that a random ensemble stands in for.
+
+Breiman, "Bagging Predictors" (1996), https://doi.org/10.1007/BF00058655
+"""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from robustnets.data import seen
+from robustnets.defense.ensemble import RandomEnsemble, log_mean_probability, require_pixels
+from robustnets.defense.sites import own_copy
+from robustnets.distribution.networks import as_list
+from robustnets.errors import InputError
+from robustnets.hardware import device_of, rows_per_call
+from robustnets.outputs import logits_in
+from robustnets.storage.checkpoints import Weights, load_weights
+from robustnets.storage.choosing import under_key
+from robustnets.storage.contents import state_dicts
+
+
+class Bagged(nn.Module):
+    """The replicates' mean probability, as a model. It works on its own copies of them, and starts in eval mode."""
+
+    def __init__(
+        self, replicates: Iterable[Weights] | Weights, model: nn.Module | None = None, *, key: str | None = None
+    ) -> None:
+        """
+        Args:
+            replicates: files, modules or state dicts.
+            model: the architecture of state dicts, and of files that are not of ours. By default, that of the first
+                module among `replicates`.
+            key: which network to take from checkpoints that hold several, such as `model_ema`.
+        """
+        super().__init__()
+        listed = as_list(replicates)
+        if model is None:
+            model = next((one for one in listed if isinstance(one, nn.Module)), None)
+        self.networks = nn.ModuleList(network_of(one, model, key) for one in listed)
+        for number, network in enumerate(self.networks):
+            if not all(parameter.isfinite().all() for parameter in network.parameters()):
+                raise InputError(f"replicate {number} has NaN or infinite weights; leave it out")
+        self.to(device_of(self.base, torch.device("cpu"))).eval()
+
+    @property
+    def base(self) -> nn.Module:
+        return self.networks[0]
+
+    def freeze(self, seed: int) -> Self:
+        """An attacker who has been served once has the very ensemble that is served next."""
+        return self
+
+    def forward(self, images: Tensor) -> Tensor:
+        """(N, classes): the log of the networks' mean probability."""
+        return log_mean_probability(torch.stack([logits_in(network(images)) for network in self.networks]).float())
+
+    @torch.no_grad()
+    def predict(self, images: Tensor) -> Tensor:
+        """(N,) labels. It refuses images that are not in [0, 1]."""
+        require_pixels(images)
+        return torch.cat([self(part).argmax(1) for part in images.split(rows_per_call(images))])
+
+    def save(self, file: str | os.PathLike[str]) -> None:
+        """Write one file that `load_model` and `robustnets evaluate checkpoint=FILE` take."""
+        from robustnets.defense.files import save_defense  # that module imports this one
+
+        save_defense(self, file)
+
+    def require_alike(self) -> None:
+        """A file describes one network, and holds only the weights of the others."""
+        first = _beside_weights(self.base)
+        for number, network in enumerate(self.networks):
+            if _beside_weights(network) != first:
+                raise InputError(
+                    f"network {number} differs from the first in its layers or its normalisation, and a file holds "
+                    "one architecture; save the state_dict() of this model"
+                )
+
+
+def network_of(replicate: Weights, model: nn.Module | None, key: str | None = None) -> nn.Module:
+    """A new module in eval mode that holds the replicate's weights."""
+    from robustnets.defense.files import load_model
+
+    if not isinstance(model, nn.Module | None):
+        raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    if isinstance(replicate, nn.Module):
+        network = own_copy(replicate)
+    elif isinstance(replicate, str | os.PathLike):
+        network = load_model(replicate, None if model is None else own_copy(model), key=key)
+    elif not isinstance(replicate, Mapping):
+        raise InputError(f"a replicate is a file, a module or a state dict, not {type(replicate).__name__}")
+    elif model is None:
+        raise InputError("a state dict does not say how to run it: pass the network as model=")
+    else:
+        label = "the state dict"
+        state = {at + name: one for at, held in state_dicts(replicate, label).items() for name, one in held.items()}
+        load_weights(network := own_copy(model), state if key is None else under_key(state, key, label), label)
+        seen.mark(network, None)
+    if isinstance(network, RandomEnsemble | Bagged):
+        raise InputError(f"a replicate is one network, and not a {type(network).__name__}")
+    return network
+
+
+def _beside_weights(network: nn.Module) -> object:
+    saved = network.state_dict()
+    return repr(network), [(name, buffer.tolist()) for name, buffer in network.named_buffers() if name not in saved]
