@@ -64,6 +64,7 @@ CASES = {
     "normalize.mean": (OWN, 0.4),
     "normalize.std": (OWN, 0.4),
     "recipe.name": ({}, "mine"),
+    "recipe.awp": ({"recipe.adversary": "pgd", "recipe.eps": 0.1}, 0.01),
     "recipe.adversary": ({"recipe.eps": 0.1}, "pgd"),
     "recipe.objective": ({"recipe.objective": PGD(0.1, 2)}, PGD(0.1, 3)),
     "replicates.kinds": ({"verb": "train"}, ["bayesian"]),

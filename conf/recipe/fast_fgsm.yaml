@@ -2,5 +2,5 @@
 name: fast_fgsm
 epochs: 10
 adversary: fgsm
-eps: 8/255
+eps: auto
 guard: true

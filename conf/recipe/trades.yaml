@@ -2,5 +2,5 @@
 name: trades
 epochs: 10
 adversary: trades
-eps: 8/255
+eps: auto
 pgd_steps: 10

@@ -1,6 +1,7 @@
 """Sampling members from the sources of randomness, and running them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -64,7 +65,7 @@ class Sampler:
         drawn: dict[str, Tensor] = {}
         for (source, name), draw in steps:
             if name != _IMAGE:
-                parameter = network.get_parameter(name).contiguous()
+                parameter = _parameter(network, name).contiguous()
                 values = drawn.get(name, parameter.expand(len(parts(draw)[0]), *parameter.shape))
                 drawn[name] = source.apply(values, draw).to(parameter.dtype)
         return self._substituted(network, images, drawn)
@@ -77,10 +78,10 @@ class Sampler:
         return self._sizes[images.shape[1:]]
 
     def _site(self, name: str, network: nn.Module, images: Tensor) -> Site:
-        return Site(plain_name(name), images[0].detach() if name == _IMAGE else network.get_parameter(name), self.laws)
+        return Site(plain_name(name), images[0].detach() if name == _IMAGE else _parameter(network, name), self.laws)
 
     def _substituted(self, network: nn.Module, images: Tensor, drawn: Mapping[str, Tensor]) -> Tensor:
-        names = {id(network.get_parameter(name)): name for name in drawn}
+        names = {id(_parameter(network, name)): name for name in drawn}
         for_gradients = torch.is_grad_enabled() and (images.requires_grad or network.training)
         by_id = {key: drawn[name] for key, name in names.items()}
         substitution = Substitution(by_id, len(images), self.settings.rescale, for_gradients)
@@ -149,6 +150,11 @@ class Sampler:
 def select(draws: Sequence[Draw], rows: Tensor) -> list[Draw]:
     """The draws of some members."""
     return [_mapped(draw, lambda part: part.index_select(0, rows)) for draw in draws]
+
+
+def _parameter(network: nn.Module, name: str) -> Tensor:
+    """Or the tensor that stands in for it during a `functional_call`, which `get_parameter` refuses."""
+    return attrgetter(name)(network)
 
 
 def _positions(source: Source) -> Sequence[int]:

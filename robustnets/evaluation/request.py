@@ -35,8 +35,11 @@ def _classes(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+Norm = Annotated[Literal["linf", "l2"], BeforeValidator(_norm)]
+
+
 class Request(Checked):
-    norm: Annotated[Literal["linf", "l2"], BeforeValidator(_norm)] = "linf"
+    norm: Norm = "linf"
     """The ball's norm: `linf` or `l2`."""
     eps: Number | None = None
     """The ball's radius, for images in [0, 1]. By default 8/255 for `linf`, and 0.5 for `l2`."""

@@ -8,9 +8,10 @@ from robustnets.storage.records import REVISIONS, Record, content_hash
 from robustnets.study.fingerprint import TRIALS, described
 
 KEY_LENGTH = 12
+_ROBUST = {"norm": "linf", "awp": 0, "sigma": 0}
 ADDED_LATER: dict[str, dict[str, Any]] = {
-    "recipe": {"pgd_steps": 5, "guard": False, "cutout": 0, "beta": 6},
-    "retraining.recipe": {"beta": 6},
+    "recipe": {"pgd_steps": 5, "guard": False, "cutout": 0, "beta": 6, **_ROBUST},
+    "retraining.recipe": {"beta": 6, **_ROBUST},
     "defense": {
         "biases": False,
         "rescale": False,

@@ -14,7 +14,7 @@ from robustnets.errors import InputError
 from robustnets.hardware import eval_mode
 from robustnets.outputs import logits_in
 from robustnets.training.batches import Batch, checked_batch
-from robustnets.training.objectives.chosen import objective_of
+from robustnets.training.objectives.chosen import in_full, objective_of
 from robustnets.training.objectives.fast_fgsm import FastFGSM, has_collapsed
 from robustnets.training.objectives.validation import validation_attack
 from robustnets.training.optimiser import Optimiser
@@ -59,7 +59,7 @@ class Classifier(lightning.LightningModule):
         self._last_batch = images, labels, weights = checked_batch(batch)
         fallback = self.objective.fallback if self.collapsed and isinstance(self.objective, FastFGSM) else None
         network = self if self.recipe.objective is None else self.network  # a user's may need more than logits
-        match (fallback or self.objective)(network, images, labels):
+        match in_full(fallback or self.objective, self.recipe)(network, images, labels):
             case (Tensor() as losses, Tensor() as logits) if losses.shape == labels.shape and logits.ndim == 2:
                 loss = (losses if weights is None else losses * weights).mean()
             case _:

@@ -15,4 +15,9 @@ class CrossEntropy:
 
     def __call__(self, network: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         logits = network(images)
-        return functional.cross_entropy(logits, labels, reduction="none", label_smoothing=self.label_smoothing), logits
+        return cross_entropy(logits, labels, self.label_smoothing), logits
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    """For each image."""
+    return functional.cross_entropy(logits, labels, reduction="none", label_smoothing=label_smoothing)

@@ -30,7 +30,7 @@ class FastFGSM(PGD):
 
     def guard(self, network: nn.Module, images: Tensor, labels: Tensor) -> dict[str, float]:
         """One batch's accuracy under the training attack, and under PGD."""
-        attacks = {"fgsm_accuracy": self, "pgd_accuracy": PGD(self.eps, _GUARD_STEPS)}
+        attacks = {"fgsm_accuracy": self, "pgd_accuracy": PGD(self.eps, _GUARD_STEPS, norm=self.norm)}
         with eval_mode(network):
             return {
                 name: (network(attack.perturb(network, images, labels)).argmax(1) == labels).float().mean().item()

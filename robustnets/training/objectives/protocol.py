@@ -1,5 +1,6 @@
 """What a training objective is."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from torch import Tensor, nn
@@ -15,3 +16,14 @@ class Objective(Protocol):
         not averaged, as a Bayesian bootstrap weights them. Draw any randomness from the global generators, which
         our training seeds.
         """
+
+
+class Preprocessed(nn.Module):
+    """`network` on images that `change` has changed, for an objective that passes its batch on to another."""
+
+    def __init__(self, network: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.network, self.change = network, change
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(self.change(images))

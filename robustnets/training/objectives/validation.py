@@ -10,5 +10,5 @@ _STEPS = 10  # enough to choose an epoch by, though no verdict
 
 def validation_attack(objective: Objective, recipe: Recipe) -> PGD | None:
     """PGD in the ball that training uses; None if that has no radius."""
-    eps = objective.eps if isinstance(objective, Adversarial) else recipe.eps
-    return PGD(eps, _STEPS) if eps else None
+    ball = objective if isinstance(objective, Adversarial) else recipe
+    return PGD(ball.eps, _STEPS, norm=ball.norm) if ball.eps else None
