@@ -4,10 +4,30 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
 
 from robustnets.models.layers import Normalize, scaled
 from robustnets.models.stages import MEAN, STD
+
+
+class _Convolution(nn.Module):
+    """A convolution, BatchNorm and ReLU, with the names and epsilon of torchvision's `BasicConv2d`."""
+
+    def __init__(self, before: int, after: int, **options: Any) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(before, after, bias=False, **options)
+        self.bn = nn.BatchNorm2d(after, eps=0.001)
+
+    def forward(self, features: Tensor) -> Tensor:
+        features = functional.relu(self.bn(self.conv(features)), inplace=True)
+        if self.training and features.requires_grad and features.is_cpu:
+            # A branch's gradient is a slice of its block's, on which the CPU's ReLU is not vectorised.
+            # Copying it first gives the same bits, and takes a tenth off a channels-last step.
+            layout = torch.contiguous_format if features.is_contiguous() else torch.channels_last
+            features.register_hook(lambda gradient: gradient.contiguous(memory_format=layout))
+        return features
 
 
 def inception_v3(
@@ -23,11 +43,11 @@ def inception_v3(
     from torchvision.models import inception
 
     def conv(before: int, after: int, **options: Any) -> nn.Module:
-        return inception.BasicConv2d(scaled(before, width), scaled(after, width), **options)
+        return _Convolution(scaled(before, width), scaled(after, width), **options)
 
     layers = OrderedDict(
         normalize=Normalize(mean, std),
-        Conv2d_1a_3x3=inception.BasicConv2d(3, scaled(32, width), kernel_size=3, padding=1),
+        Conv2d_1a_3x3=_Convolution(3, scaled(32, width), kernel_size=3, padding=1),
         Conv2d_2a_3x3=conv(32, 32, kernel_size=3, padding=1),
         Conv2d_2b_3x3=conv(32, 64, kernel_size=3, padding=1),
         maxpool1=nn.MaxPool2d(3, stride=2),
