@@ -1,5 +1,7 @@
 import csv
+import html
 import io
+import re
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -9,6 +11,7 @@ import torch
 
 import robustnets as rn
 from robustnets.evaluation.estimates import estimate_accuracy
+from robustnets.reports.page import without_examples
 from robustnets.reports.results import Result, read_results
 from robustnets.reports.writing import to_csv, to_latex, write_report
 from robustnets.storage.records import FOLDERS, REVISIONS, Record, read_header, write_record
@@ -35,16 +38,32 @@ def visit():
         yield visit
 
 
+OVERFLOWING = (
+    "[document.documentElement, ...document.querySelectorAll('.table')].filter(e => e.scrollWidth > e.clientWidth)"
+)
+
+
 def test_the_report_works_offline_at_any_width(cli, visit):
     cli("study QUICK")
-    for width in (1300, 380):
-        page = visit("runs/demo/report.html", width)
-        assert page.locator(".claim").count() == 4
-        assert page.locator(".plot .main-svg .trace").count() > page.locator("figure").count() >= 7
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
-        page.select_option("select", "conv3.weight")
-        assert page.locator("figcaption", has_text="conv3.weight").count() == 2
-        assert page.faults == []
+    page = visit("runs/demo/report.html", 1920)
+    assert page.locator(".findings li").count() == 3 and page.locator(".claim").count() == 4
+    assert page.locator(".plot .main-svg .trace").count() > page.locator("figure").count() >= 7
+    assert {"Accuracy against eps", "Accuracy by class", "Each attack's progress", "Spread of the weights"} <= {
+        *page.locator("figcaption").all_text_contents()
+    }
+    widths = page.locator(".panel[open] .strip img").evaluate_all("all => all.map(image => image.naturalWidth)")
+    assert len(widths) >= 6 and set(widths) == {32}
+    page.select_option("select", "conv3.weight")
+    assert page.locator("figcaption", has_text="conv3.weight").count() == 2
+    assert page.locator("#verdict-1 figure").count() == 0
+    page.click("a[href='#verdict-1']")
+    page.wait_for_selector("#verdict-1 figure .trace", state="attached")
+    assert [text for text in page.locator("h2, h4, th").all_text_contents() if "_" in text or "." in text] == []
+    page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
+    for width in (1920, 1280, 390):
+        page.set_viewport_size({"width": width, "height": 900})
+        page.wait_for_function(f"{OVERFLOWING}.length == 0")
+    assert page.faults == []
 
 
 def test_names_in_a_users_file_stay_text(cli, visit):
@@ -178,3 +197,105 @@ def test_an_unreliable_headline_is_marked_wherever_it_appears(tmp_path):
         latex = (tmp_path / "tables" / f"{name}.tex").read_text()
         assert "unreliable: no gradient" in latex and r"50.0\%" in latex
     assert "It needs a verdict on a defense." in (tmp_path / "report.html").read_text("utf-8")
+
+
+def written(out):
+    """The page without its scripts, and its opening sentences."""
+    page = re.sub("<script>.*</script>", "", write_report(read_results(out), out).read_text("utf-8"), flags=re.DOTALL)
+    opening = re.search('<ol class="findings">(.*?)</ol>', page)[1]
+    return page, list(map(html.unescape, re.findall("<li>(.*?)</li>", opening)))
+
+
+def outcomes(page):
+    found = re.findall(r'<li><span class="badge[^>]*>(.*?)</span> <div>(.*?) <small>', page)
+    return {html.unescape(title): outcome for outcome, title in found}
+
+
+def store_checkpoint(out, file, right, eps=2 / 255, classes=(), **stored):
+    verdict = verdict_result(800, whitebox=right).held["verdict"] | {"eps": eps, "random": False} | stored
+    held = {"verdict": verdict, "clean": verdict["clean"], "classes": list(classes)}
+    settings = LINEAGE | {"checkpoint": str(hash(file)), "defense": {"name": "none"}, "attack": {"eps": eps}}
+    path = out / "verdicts" / f"{len(list(out.glob('*/*')))}.json"
+    write_record(path, Record("verdict", held, settings, {"model": file}, {"files": {"model": f"/home/me/{file}"}}))
+
+
+def test_a_report_on_checkpoints_opens_with_them_and_leaves_the_source_out(tmp_path):
+    for file, right in (("pgd/best.pt", 500), ("plain/best.pt", 100)):
+        store_checkpoint(tmp_path, file, right)
+        store_checkpoint(tmp_path, file, right // 5, 8 / 255)
+    page, (first, second, _) = written(tmp_path)
+    assert "8/255" in first and "from 2.0% for plain/best.pt to 10.0% for pgd/best.pt, against 80.0%" in first
+    assert "pgd/best.pt goes from 50.0% at eps 2/255 to 10.0% at eps 8/255" in second
+    assert not re.search("claim|thesis|sullivan|/home/me", page, re.IGNORECASE)
+    assert outcomes(page)["A larger eps lowers accuracy"] == "passed"
+
+
+@pytest.mark.parametrize(
+    ("stored", "words"),
+    [
+        ({"unreliable": "no gradient"}, "this verdict is unreliable"),
+        ({"threats": {"graybox": asdict(estimate_accuracy([1] * 700 + [0] * 300))}}, "had no white-box attack"),
+    ],
+)
+def test_the_first_sentence_says_when_the_headline_may_be_too_high(tmp_path, stored, words):
+    store_checkpoint(tmp_path, "a.pt", 700, **stored)
+    first = written(tmp_path)[1][0]
+    assert "70.0%" in first and words in first
+
+
+def test_the_checklist_ticks_only_what_was_tested(tmp_path):
+    flat = [(eps / 255, asdict(estimate_accuracy([1] * 700 + [0] * 300))) for eps in (4, 8)]
+    store_checkpoint(tmp_path, "a.pt", 700, checks={"huge_eps": False, "converged": True}, curve=flat, examples=[])
+    page, sentences = written(tmp_path)
+    found = outcomes(page)
+    assert [title for title in found if found[title] == "passed"] == ["The attack has converged"]
+    failed = {title for title in found if found[title] == "failed"}
+    assert failed == {"An unlimited attack takes accuracy to about chance", "A larger eps lowers accuracy"}
+    assert "1 passed, 2 failed" in sentences[2] and "earlier release" not in page
+
+
+def test_a_verdict_of_an_earlier_release_says_what_it_lacks(tmp_path):
+    store_checkpoint(tmp_path, "a.pt", 700)
+    page, sentences = written(tmp_path)
+    assert "lacks example images" in page and "passed" not in outcomes(page).values()
+    assert "did not record" in sentences[2]
+
+
+def test_a_report_on_training_says_who_is_short_and_marks_the_kept_epoch(tmp_path):
+    history = [{"train_loss": 1, "val_accuracy": 0.8, "val_robust_accuracy": robust} for robust in (0.3, 0.45, 0.4)]
+    for index, met in enumerate((True, False, False)):
+        held = {"status": "ok", "test_accuracy": 0.7 + index / 10, "history": history, "layers": {}, "best_epoch": 2}
+        held |= {"convergence": {"met": met, "training_error": 0.1}}
+        store(tmp_path, "replicate", held, {"design": {"kind": "seed", "index": index}}, {})
+    page, (first, second, third) = written(tmp_path)
+    assert "70.0% to 90.0%" in first and "no verdict" in third and "claim" not in page
+    assert second == "2 of the 3 trained networks stopped short of convergence, after 3 epochs." and ">1 of 3<" in page
+    (rings,) = re.findall(
+        r'"name": "kept epoch".*?"x": (.*?), "y": (.*?\])', (tmp_path / "report.html").read_text("utf-8")
+    )
+    assert rings == (str([2] * 6), str([80.0, 45.0] * 3))
+
+
+def test_private_images_can_be_kept_out(cli, replicates):
+    evaluate = f"evaluate QUICK checkpoint={replicates[0]} defense=none"
+    cli(f"{evaluate} attack.examples=false out=private")
+    assert "iVBOR" not in next(Path("private/verdicts").glob("*.json")).read_text()  # how a PNG begins in base64
+    cli(f"{evaluate} out=open")
+    page = written(Path("open"))[0]
+    assert "iVBOR" in page and "iVBOR" not in without_examples(page)
+    cli("report out=open attack.examples=false")
+    assert '<img alt="Image' in page and '<img alt="Image' not in Path("open/report.html").read_text("utf-8")
+
+
+def test_a_large_sweep_with_odd_names_fits_and_draws_little(tmp_path, visit):
+    odd = "<a href='x'>" + "n" * 60 + "<img src=x onerror='console.error(1)'>"
+    figures = dict.fromkeys(("evading", "targeted", "certified"), found := asdict(estimate_accuracy([1, 0] * 500)))
+    figures |= {"threats": dict.fromkeys(("query", "transfer", "graybox", "whitebox"), found), "unreliable": odd}
+    for number in range(32):
+        store_checkpoint(tmp_path, f"{odd}{number}.pt", 10 * number, classes=[odd, "b"], labels=[0, 1] * 500, **figures)
+    page = visit(write_report(read_results(tmp_path), tmp_path), 1280)
+    assert page.locator(".panel").count() == 32 and page.locator("figure").count() <= 4
+    assert page.locator(".xtick", has_text=odd[:12]).count() == 1 and page.locator("main img, .xtick a").count() == 0
+    page.click("text=Show all 32 rows")
+    assert page.locator("td a", has_text=f"{odd}31.pt").is_visible()
+    assert page.evaluate(f"{OVERFLOWING}.length") == 0 and page.faults == []

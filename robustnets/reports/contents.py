@@ -1,108 +1,100 @@
-"""What the study's report says, in order."""
+"""What the report says, in order."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from robustnets.reports import figures, tables
 from robustnets.reports.claims import claims
 from robustnets.reports.defenses import defense_table, frontier_charts, tuning_table
+from robustnets.reports.findings import findings, of_the_source
 from robustnets.reports.growth import MEASURES, growth_table, trained
-from robustnets.reports.naming import describe_base, describe_defense, is_trusted
-from robustnets.reports.page import Block
-from robustnets.reports.results import Result, of_kind
-from robustnets.reports.studies import Study, shown
+from robustnets.reports.naming import is_trusted
+from robustnets.reports.page import Block, render
+from robustnets.reports.replicates import replicate_blocks, training_blocks
+from robustnets.reports.results import of_kind
+from robustnets.reports.studies import Study
+from robustnets.reports.verdicts import verdict_blocks
+from robustnets.reports.wording import counted, with_file_names
 
-_OPEN_VERDICTS = 4  # of a model; a longer sweep is read from its table
+_FEW_MODELS = 3  # more are counted and not named at the top, and their sections start closed
+_LAW_TERMS = {
+    "Spread": "a width of the weights that outliers do not move.",
+    "Kurtosis": "0 for a normal law, and higher for heavier tails.",
+    "KS": "the largest gap between the cumulative distributions of the weights and of their law.",
+    "Dead": "the share of the weights that have decayed to nearly 0.",
+}
 
 
-def report_blocks(studies: Sequence[Study]) -> Iterator[Block]:
-    yield Block(
-        "The claims",
-        2,
-        "From Kirsen Sullivan, “A Graybox Defense Through Bootstrapping Deep Neural Network” (Purdue, 2022). The "
-        "architectures' details, the recipes and the attacks are this study's own choices. Intervals are 95%.",
-        claims(studies),
-    )
-    if any(study.verdicts for study in studies):
-        chart = figures.sweep_chart(studies)
+def report_page(studies: Sequence[Study], blocks: Sequence[Block]) -> str:
+    titles = [study.title for study in with_file_names(studies)]
+    subtitle = "; ".join(titles) if len(titles) <= _FEW_MODELS else counted(len(titles), "model")
+    return render("Robustness report", subtitle, blocks)
+
+
+def report_blocks(studies: Sequence[Study], paper: Sequence[Block] = (), examples: bool = True) -> Iterator[Block]:
+    """`paper` is the section with a paper's table. Without `examples`, no image of the data set is shown."""
+    named = with_file_names(studies)
+    yield Block("What was found", 2, findings=findings(named))
+    if ours := of_the_source(studies):
         yield Block(
-            "Verdicts",
+            "The four claims",
             2,
-            "Accuracy on fresh draws. The attacker has the outputs only (query), another network (transfer), the "
-            "base or an ensemble served before (graybox), or everything but the next draw (whitebox). Robust is the "
-            "worst for each image.",
-            charts=[chart] if chart else [],
-            table=tables.sweep_table(studies),
-            name="verdicts",
+            "This study repeats Kirsen Sullivan's thesis, “A Graybox Defense Through Bootstrapping Deep Neural "
+            "Network” (Purdue, 2022). It trains many networks, fits a distribution (a law) to each layer's weights, "
+            "and defends one network (the base) by redrawing some early weights for every image. Each such copy is a "
+            "member of an ensemble. The architectures' "
+            "details, the recipes and the attacks are this study's own choices.",
+            claims(ours),
         )
-    if accuracies := tables.accuracy_table(studies):
-        yield Block("Accuracy", 2, table=accuracies, name="accuracy")
+    yield from paper
+    yield from verdict_blocks(studies, examples)
+    yield from training_blocks(studies)
     if trained(studies):
+        text = (
+            "How the weights vary with depth and size. Spread is a layer's standard deviation; excess kurtosis is 0 "
+            "for a normal law, and higher for heavier tails. The table gives the median layer, as a mean over "
+            "bootstrap replicates with a 95% interval."
+        )
         charts = [figures.growth_chart(studies, measure) for measure in MEASURES]
-        text = "The table gives the median weight tensor, as a mean over bootstrap replicates with a 97.5% interval."
-        yield Block("Model size", 2, text, charts=charts, table=growth_table(studies), name="model size")
-    for study in studies:
-        yield Block(study.title, 2)
-        yield from _defense_blocks(study)
-        for number, result in enumerate(study.headline_verdicts, 1):
-            yield from _verdict_blocks(
-                result, f"{study.title} verdict {number}{result.older}", number <= _OPEN_VERDICTS
-            )
-        yield from _law_blocks(study)
-        if study.replicates:
-            failed = [
-                f"{row['replicate']} is left out: {row['status']}."
-                for row in tables.replicate_table(study)
-                if not row["status"].startswith("ok")
-            ]
-            charts = [figures.training_chart(study)]
-            yield Block(
-                "Replicates",
-                warnings=failed,
-                charts=charts,
-                table=tables.replicate_table(study),
-                folded="Each replicate",
-                name=f"{study.title} replicates",
-            )
-        yield Block("Settings, versions and hardware", table=_settings_table(study.results), folded="Show them")
+        heading = "Model size" if len(trained(studies)) > 1 else "Weights by depth"
+        yield Block(heading, 2, text, charts=charts, table=growth_table(studies), name="model size")
+    sections = {name.title: (study, list(_model_blocks(study))) for study, name in zip(studies, named, strict=True)}
+    sections = {title: (study, blocks) for title, (study, blocks) in sections.items() if blocks}
+    if sections:
+        yield Block("Each model in detail", 2, "Click on a model to open or close it." * (len(sections) > 1))
+    for number, (title, (study, blocks)) in enumerate(sections.items()):
+        aside = counted(len(study.replicates), "replicate") * bool(study.replicates)
+        yield Block(title, panel="closed" if number and len(sections) > _FEW_MODELS else "open", aside=aside)
+        yield from (replace(block, level=max(block.level, 3) + 1) for block in blocks)
+        yield Block(table=tables.settings_table(study.results), folded="Settings, versions and hardware")
+
+
+def _model_blocks(study: Study) -> Iterator[Block]:
+    yield from _defense_blocks(study)
+    yield from replicate_blocks(study)
+    yield from _law_blocks(study)
 
 
 def _defense_blocks(study: Study) -> Iterator[Block]:
     current = [result for result in study.verdicts if not result.record.outdated]
     if charts := frontier_charts(list(filter(is_trusted, current))):
-        text = "Up and to the right is better. The table gives each defense's gain on a base that was trained as long."
-        table = defense_table(current)
+        text = (
+            "Each point is a defense; up and to the right is better. Robust is the headline, and the other charts "
+            "show one threat each. The table gives each defense's gain on a base that was trained as long."
+        )
         yield Block(
-            "Clean against robust accuracy", text=text, charts=charts, table=table, name=f"{study.title} defenses"
+            "Clean against robust accuracy",
+            text=text,
+            charts=charts,
+            table=defense_table(current),
+            headings={"what": "What it is"},
+            name=f"{study.title} defenses",
         )
     for number, result in enumerate(of_kind(study.results, "defense"), 1):
         if table := tuning_table(result):
             search = result.settings.get("defense.search", "all")
             folded = f"What the search “{search}” found on the tuning images{result.older}"
             yield Block(table=table, folded=folded, name=f"{study.title} tuning {number}")
-
-
-def _verdict_blocks(result: Result, name: str, drawn: bool) -> Iterator[Block]:
-    verdict, change = result.verdict, result.clean_change
-    text = f"{verdict.title}; stored as {result.path.name}.{describe_base(result)}"
-    if change:
-        text += (
-            f" On {len(change.per_image):,} clean images, the defense changes accuracy by {change.in_points()} points."
-        )
-    warnings = ["An older revision of the evaluator gave this verdict; run it again."] * result.record.outdated
-    warnings += verdict.warnings + [
-        f"Base: {text}" for text in (verdict.undefended.warnings if verdict.undefended else [])
-    ]
-    charts = [figures.threat_chart(verdict), *([figures.curve_chart(verdict)] if verdict.curve else [])]
-    yield Block(
-        f"Verdict: {describe_defense(result)}{result.older}",
-        text=text,
-        warnings=warnings,
-        charts=charts * drawn,
-        table=tables.threat_table(verdict),
-        name=name,
-    )
-    yield Block(table=tables.extras_table(verdict))
-    yield Block(table=tables.attack_table(verdict), folded="Each attack on its own", name=f"{name} attacks")
 
 
 def _law_blocks(study: Study) -> Iterator[Block]:
@@ -114,7 +106,8 @@ def _law_blocks(study: Study) -> Iterator[Block]:
         }
         yield Block(
             "Weights and their laws",
-            text="Bars are the weights of all replicates of a kind, and lines the law chosen for them.",
+            text="A law is a distribution that is fitted to one tensor's weights, over all networks of a kind. Bars "
+            "are the weights, and lines their law. In the Q-Q plot, a law that fits lies on the diagonal.",
             gallery={
                 name: [figures.histogram_chart(name, laws), figures.quantile_chart(name, laws)]
                 for name, laws in by_tensor.items()
@@ -124,17 +117,22 @@ def _law_blocks(study: Study) -> Iterator[Block]:
     for source, result in study.laws.items():
         yield Block(
             table=tables.law_table(result),
+            terms=_LAW_TERMS,
             folded=f"Laws of the {source} weights ({result.held['replicates']} networks{result.older})",
             name=f"{study.title} {source} laws{result.older}",
         )
     for result in study.comparisons:
         heading = " against ".join(result.settings["groups"]).capitalize()
-        text = f"{tables.comparison_line(result)} The excess is the distance between the groups less that within them."
+        text = (
+            f"{tables.comparison_line(result)} The excess is the distance between the groups' weights less that within "
+            "a group, in units of the tensor's spread. A tensor is equivalent if that is surely under the margin."
+        )
         yield Block(
             heading,
             text=text,
             charts=[figures.comparison_chart(result)],
             table=tables.comparison_table(result),
+            headings={"between": "Between groups", "low": "Excess, from", "high": "Excess, to", "p": "p-value"},
             folded="Each tensor",
             name=f"{study.title} {heading}{result.older}",
         )
@@ -146,16 +144,3 @@ def _law_blocks(study: Study) -> Iterator[Block]:
             table=tables.variance_table(result),
             name=f"{study.title} variance",
         )
-
-
-def _settings_table(results: Sequence[Result]) -> tables.Table:
-    values: dict[str, dict[str, None]] = {}
-    for result in results:
-        context = {
-            key: result.record.context.get(key)
-            for key in ("device", "threads", "python", "robustnets", "torch", "lightning", "torchattacks")
-        }
-        for key, value in (result.settings | context).items():
-            if value is not None and not key.startswith(("design.", "groups")):
-                values.setdefault(key, {})[shown(key, value)] = None
-    return [{"setting": key, "values": ", ".join(seen)} for key, seen in values.items()]

@@ -10,6 +10,7 @@ from robustnets.reports.naming import describe_defense, describe_draws, remarks,
 from robustnets.reports.results import Result
 from robustnets.reports.studies import grouped, told_apart
 from robustnets.reports.tables import Difference, Percent, Table
+from robustnets.reports.wording import in_words
 
 
 def tuning_table(defense: Result) -> Table:
@@ -34,7 +35,7 @@ def defense_table(verdicts: Sequence[Result]) -> Table:
     rows = []
     for result, row in told_apart(labels).items():
         what, gains = row.pop("what"), result.verdict.difference() | {"clean": result.clean_change}
-        for name in ("clean", *reversed(THREATS)):
+        for name in ("clean", "robust", *reversed(THREATS)):
             row[f"{name}, points"] = Difference(gain) if (gain := gains.get(name)) else None
         rows.append(row | {"notes": "; ".join(remarks(result.verdict)) or None, "what": what})
     return rows
@@ -47,13 +48,13 @@ def frontier_charts(verdicts: Sequence[Result]) -> list[Chart]:
         sorted(verdicts, key=lambda one: one.verdict.eps), lambda one: (_ball(one), one.verdict.images_digest)
     )
     charts = []
-    for ((ball, _), case), threat in product(cases.items(), sorted(THREATS)):
+    for ((ball, _), case), threat in product(cases.items(), ["robust", *sorted(THREATS)]):
         if len(ran := [result for result in case if threat in result.verdict.estimates]) > 2:
             series = [
                 _points(name, group, threat, names.index(name)) for name, group in grouped(ran, short_name).items()
             ]
-            title = f"{threat.capitalize()}, eps {ball}, {len(ran[0].verdict.clean.per_image)} images"
-            charts.append(Chart(title, "clean accuracy, %", f"{threat} accuracy at {ball}, %", series))
+            title = f"{in_words(threat).capitalize()}, eps {ball}, {len(ran[0].verdict.clean.per_image)} images"
+            charts.append(Chart(title, "clean accuracy, %", f"{in_words(threat)} accuracy at {ball}, %", series))
     return charts
 
 

@@ -9,24 +9,12 @@ import numpy as np
 
 from robustnets.distribution.comparison import MARGIN
 from robustnets.evaluation.estimates import Estimate
-from robustnets.evaluation.verdict import Verdict
 from robustnets.reports.charts import Chart, Series
 from robustnets.reports.growth import MEASURES, by_layer, trained
-from robustnets.reports.naming import is_trusted, short_name, unreliability
+from robustnets.reports.naming import is_trusted, short_name
 from robustnets.reports.results import Result
 from robustnets.reports.studies import Study, shown, swept, told_apart
-
-_ACCURACY = "accuracy, %"
-
-
-def training_chart(study: Study) -> Chart:
-    series = []
-    for colour, (kind, group) in enumerate(study.kinds.items()):
-        histories = [result.held["history"] for result in group if result.held["status"] == "ok"]
-        for number, history in enumerate(histories):
-            epochs, losses = ([row[key] for row in history] for key in ("epoch", "train_loss"))
-            series.append(Series("" if number else kind, epochs, losses, "curve", colour))
-    return Chart("Training loss of each replicate", "epoch", "loss", series)
+from robustnets.reports.wording import in_words
 
 
 def histogram_chart(tensor: str, laws: Mapping[str, dict[str, Any]]) -> Chart:
@@ -75,29 +63,6 @@ def comparison_chart(comparison: Result) -> Chart:
     return Chart(f"{first.capitalize()} against {second}", "tensor, in the network's order", y_label, series)
 
 
-def threat_chart(verdict: Verdict) -> Chart:
-    sides = {"defended" if verdict.undefended else "": verdict.estimates}
-    if verdict.undefended:
-        sides = {"base": verdict.base_estimates} | sides
-    series = [
-        Series.of_estimates(name, list(found), list(found.values()), "bars", colour)
-        for colour, (name, found) in enumerate(sides.items())
-    ]
-    return Chart("Accuracy by threat", "", _marked(verdict), series, (0, 100))
-
-
-def curve_chart(verdict: Verdict) -> Chart:
-    scale, label = (255, "eps, in 255ths") if verdict.norm == "linf" else (1, "eps")
-    radii, found = zip(*verdict.curve, strict=True)
-    return Chart(
-        "Robust accuracy against eps",
-        label,
-        _marked(verdict),
-        [Series.of_estimates("", [scale * eps for eps in radii], found, "curve", 0)],
-        (0, 100),
-    )
-
-
 def sweep_chart(studies: Sequence[Study]) -> Chart | None:
     """Robust accuracy along the first numeric setting that varies, with a line for each value of the others."""
     points = [(study, result) for study in studies for result in study.headline_verdicts if is_trusted(result)]
@@ -110,11 +75,11 @@ def sweep_chart(studies: Sequence[Study]) -> Chart | None:
     numeric = [key for key in keys if all(type(result.settings.get(key)) in (int, float) for _, result in points)]
     if not numeric:
         return None
-    along = numeric[0]
+    along, words = numeric[0], in_words(numeric[0])
     scale = 255 if along == "attack.eps" and all(result.verdict.norm == "linf" for _, result in points) else 1
     lines: dict[str, list[tuple[float, Estimate]]] = {}
     for study, result in points:
-        apart = [f"{key.partition('.')[2]} {shown(key, result.settings.get(key))}" for key in keys if key != along]
+        apart = [f"{in_words(key)} {shown(key, result.settings.get(key))}" for key in keys if key != along]
         name = ", ".join([study.title] * (len(studies) > 1) + apart)
         lines.setdefault(name, []).append((scale * result.settings[along], result.verdict.robust))
         if along == "defense.fraction" and result.verdict.undefended and all(x for x, _ in lines[name]):
@@ -123,7 +88,7 @@ def sweep_chart(studies: Sequence[Study]) -> Chart | None:
     for colour, (name, line) in enumerate(lines.items()):
         line.sort(key=lambda point: point[0])
         series.append(Series.of_estimates(name, [x for x, _ in line], [found for _, found in line], "curve", colour))
-    return Chart("The sweep", along + ", in 255ths" * (scale > 1), f"robust {_ACCURACY}", series)
+    return Chart(f"Robust accuracy against {words}", words + ", in 255ths" * (scale > 1), "robust accuracy, %", series)
 
 
 def growth_chart(studies: Sequence[Study], measure: str) -> Chart:
@@ -147,11 +112,6 @@ def growth_chart(studies: Sequence[Study], measure: str) -> Chart:
         MEASURES[measure],
         series,
     )
-
-
-def _marked(verdict: Verdict) -> str:
-    """On the axis, as an exported figure has no title."""
-    return _ACCURACY + " (unreliable)" * bool(unreliability(verdict))
 
 
 def _middles(edges: Sequence[float]) -> list[float]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from robustnets.distribution.comparison import Comparison
 from robustnets.evaluation.estimates import Estimate
 from robustnets.evaluation.verdict import Verdict
 from robustnets.quantities import format_eps
@@ -75,6 +76,7 @@ def accuracy_table(studies: Sequence[Study]) -> Table:
         for kind, group in study.kinds.items():
             sound = [result.held for result in group if result.held["status"] == "ok"]
             tests, bags = ([held[key] for held in sound if key in held] for key in ("test_accuracy", "oob_accuracy"))
+            met = [held["convergence"]["met"] for held in sound if "convergence" in held]
             rows.append(
                 {
                     "model": study.title,
@@ -84,6 +86,7 @@ def accuracy_table(studies: Sequence[Study]) -> Table:
                     "test": Percent(statistics.mean(tests)) if tests else None,
                     "sd": Percent(statistics.stdev(tests)) if len(tests) > 1 else None,
                     "out of bag": Percent(statistics.mean(bags)) if bags else None,
+                    "converged": sum(met) if met else None,
                 }
             )
     return rows
@@ -151,7 +154,9 @@ def comparison_line(comparison: Result) -> str:
     test = "" if held["p_value"] is None else f" (p = {held['p_value']:.2g})"
     tensors = "; ".join(f"{conclusion}: {count}" for conclusion, count in counts.most_common())
     groups = f"{held['sizes'][0]} {first} against {held['sizes'][1]} {second}{comparison.older}"
-    return f"{groups}: {held['conclusion']}{test}. Tensors by conclusion: {tensors}."
+    ratio = Comparison(**held).ratio_text()
+    size = f"{first.capitalize()} laws lie {ratio} times as far from {second} laws as those lie from each other. "
+    return f"{size * bool(ratio)}{groups}: {held['conclusion']}{test}. Tensors by conclusion: {tensors}."
 
 
 def variance_table(variance: Result) -> Table:
@@ -246,6 +251,19 @@ def sweep_table(studies: Sequence[Study]) -> Table:
         notes = [result.older.removeprefix(", "), *remarks(verdict), "check failed" * bool(verdict.warnings)]
         rows.append(row | {"notes": "; ".join(filter(None, notes)) or None, "what": what})
     return rows
+
+
+def settings_table(results: Sequence[Result]) -> Table:
+    values: dict[str, dict[str, None]] = {}
+    for result in results:
+        context = {
+            key: result.record.context.get(key)
+            for key in ("device", "threads", "python", "robustnets", "torch", "lightning", "torchattacks")
+        }
+        for key, value in (result.settings | context).items():
+            if value is not None and not key.startswith(("design.", "groups")):
+                values.setdefault(key, {})[shown(key, value)] = None
+    return [{"setting": key, "values": ", ".join(seen)} for key, seen in values.items()]
 
 
 def _sweep_order(result: Result) -> tuple[float, bool, float]:

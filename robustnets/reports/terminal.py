@@ -11,6 +11,7 @@ from robustnets.reports import tables
 from robustnets.reports.claims import claims
 from robustnets.reports.defenses import tuning_table
 from robustnets.reports.naming import describe_base, describe_defense
+from robustnets.reports.replicates import shortness
 from robustnets.reports.results import Result, of_kind
 from robustnets.reports.studies import Study, studies_of
 from robustnets.storage.records import Record
@@ -64,6 +65,8 @@ def summarise(results: Sequence[Result], verb: str) -> None:
     if verb == "train" or whole:
         say()
         show(tables.accuracy_table(studies))
+        for warning in shortness(studies):
+            say(warning, "yellow")
     for study in studies:
         for row in tables.replicate_table(study):
             if not row["status"].startswith("ok"):

@@ -6,6 +6,7 @@ from typing import Any
 
 from robustnets.reports import tables
 from robustnets.reports.naming import unreliability
+from robustnets.reports.page import without_examples
 from robustnets.reports.results import Result
 from robustnets.reports.studies import studies_of
 from robustnets.training.logs import LoggerSettings, wandb_run
@@ -49,4 +50,5 @@ def log_results(
             run.summary.update({name: found.value for name, found in (verdict.estimates | verdict.extras).items()})
             run.summary.update({"unreliable": unreliability(verdict)})
         if verb in ("study", "report"):
-            run.log({"report": wandb.Html((out / "report.html").read_text("utf-8"), inject=False)})
+            page = without_examples((out / "report.html").read_text("utf-8"))
+            run.log({"report": wandb.Html(page, inject=False)})

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from robustnets.reports.contents import report_blocks
-from robustnets.reports.page import Block, render
+from robustnets.reports.contents import report_blocks, report_page
+from robustnets.reports.page import Block
 from robustnets.reports.results import Result
 from robustnets.reports.studies import grouped, studies_of
 from robustnets.reports.tables import Table, as_numbers, cell_text, columns_of
@@ -24,16 +24,17 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 }
 
 
-def write_report(results: Sequence[Result], out: Path, *, for_paper: bool = False) -> Path:
+def write_report(results: Sequence[Result], out: Path, *, for_paper: bool = False, examples: bool = True) -> Path:
     """`out/report.html`, and `out/tables`. With `for_paper`, also `out/figures`, which takes longer.
 
+    Without `examples`, the page shows no image of the data set.
     Tables and figures that are no longer part of the report move to `earlier` in their folder.
     """
     studies = studies_of(results)
-    blocks = list(report_blocks(studies))
+    blocks = list(report_blocks(studies, examples=examples))
     page = out / "report.html"
     with locked(page):
-        write_atomic(page, render("robustnets study", "; ".join(study.title for study in studies), blocks).encode())
+        write_atomic(page, report_page(studies, blocks).encode())
         current: list[Path] = []
         for name, alike in grouped((block for block in blocks if block.name), _file_name).items():
             for number, block in enumerate(alike, 1):  # titles may differ only in what a file's name cannot hold

@@ -49,7 +49,7 @@ class Plan:
         results = [Result(step.path, step.record) for step in self.steps if not step.is_part]
         if verb in ("study", "report"):
             everything = read_results(settings.out)
-            write_report(everything, settings.out, for_paper=verb == "report")
+            write_report(everything, settings.out, for_paper=verb == "report", examples=settings.attack.examples)
             results = results or everything
         if settings.logger.name == "wandb" and verb != "train" and results:
             from robustnets.reports.tracking import log_results

@@ -1,0 +1,123 @@
+"""The page's words for settings, threats and models."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import PureWindowsPath
+
+from robustnets.quantities import format_eps
+from robustnets.reports.naming import describe_defense
+from robustnets.reports.results import Result
+from robustnets.reports.studies import Study, grouped, shown, swept, told_apart
+
+NORMS = {"linf": "L∞", "l2": "L2"}
+_WORDS = {
+    "whitebox": "white-box",
+    "graybox": "gray-box",
+    "graybox_base": "gray-box, from the base",
+    "graybox_served": "gray-box, from a served ensemble",
+    "attack.eps": "eps",
+    "attack.names": "attacks",
+    "attack.norm": "norm",
+    "attack.threats": "threats",
+    "attack.images": "attacked images",
+    "defense.name": "defense",
+    "defense.fraction": "share of weights redrawn",
+    "defense.layers": "layers redrawn",
+    "defense.members": "members",
+    "recipe.lr": "learning rate",
+    "std": "standard deviation",
+    "sd": "standard deviation",
+}
+TERMS = {
+    "Verdict": "a row of the table: one model's accuracy under attacks of one size. Click on it for its details.",
+    "Clean": "accuracy on the images as they are.",
+    "Robust": "the headline: accuracy when each image is replaced by the worst one that any attack found. A stronger "
+    "attack could lower it.",
+    "Eps": "how far an attack may move an image, whose pixels lie in [0, 1]: in each pixel (L∞), or in length (L2).",
+    "[low, high]": "a 95% interval, which covers the choice of images and any randomness in the model.",
+}
+FURTHER_TERMS = {
+    "robust gain": "robust accuracy less that of the base, the network without the defense, in percentage points.",
+    "whitebox": "the attacker knows the whole model; of a random one, all but its next draw.",
+    "graybox": "the attacker has the base, or one fixed ensemble that was served before.",
+    "transfer": "the attacker has only another network that was trained for the same task.",
+    "query": "the attacker can only send images to the model and read its outputs.",
+    "evading": "accuracy when the attacker must also avoid being rejected.",
+    "target reached": "how often the attacker gets the class that it aims for.",
+    "certified, smoothed": "a proven lower bound on the robust accuracy of the model after randomised smoothing.",
+}
+"""By the column that needs each."""
+
+
+def in_words(key: str) -> str:
+    return _WORDS.get(key) or key.replace(".", " ").replace("_", " ")
+
+
+def capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listing(items: Iterable[str]) -> str:
+    """`a, b and c`."""
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def ball_of(result: Result) -> str:
+    return f"{NORMS[result.verdict.norm]} eps {eps_of(result)}"
+
+
+def eps_of(result: Result) -> str:
+    return str(result.record.context.get("eps") or format_eps(result.verdict.eps))
+
+
+def is_defended(result: Result) -> bool:
+    return result.settings["defense.name"] != "none"
+
+
+def with_file_names(studies: Sequence[Study]) -> list[Study]:
+    """The same studies, with a user's checkpoint called by the end of its path that tells it from the others."""
+    paths = {study: path for study in studies if (path := _checkpoint_of(study))}
+    distinct, length = set(paths.values()), 1
+    while len({path.parts[-length:] for path in distinct}) < len({path.parts for path in distinct}):
+        length += 1
+    names = {study: "/".join(path.parts[-length:]) for study, path in paths.items()}
+    alike = grouped(names, names.__getitem__)
+    for study, name in names.items():
+        names[study] = name if len(alike[name]) == 1 else f"{name}: {study.title}"
+    return [replace(study, title=names.get(study, study.title)) for study in studies]
+
+
+def verdict_labels(studies: Sequence[Study]) -> dict[Result, dict[str, str]]:
+    """Each verdict's `model`, `defense` and `eps`, and the other `settings` that set it apart; in reading order."""
+    keys = [key for key in swept(studies) if key.startswith("attack.") and key not in ("attack.eps", "attack.norm")]
+    labels = {
+        result: {"model": study.title, "defense": describe_defense(result), "eps": ball_of(result)}
+        | {"older": result.older}
+        | {key: shown(key, result.settings.get(key)) for key in keys}
+        for study in studies
+        for result in sorted(study.verdicts, key=_reading_order)
+    }
+    told = {}
+    for result, label in told_apart(labels).items():
+        told[result] = {key: label.pop(key) for key in ("model", "defense", "eps")}
+        older = label.pop("older").removeprefix(", ")
+        others = [f"{in_words(key)} {value}" for key, value in label.items() if value]
+        told[result]["settings"] = "; ".join(filter(None, [older, *others]))
+    return told
+
+
+def _reading_order(result: Result) -> tuple[str, float, bool, float]:
+    return result.verdict.norm, result.verdict.eps, is_defended(result), result.settings.get("defense.fraction", 0)
+
+
+def _checkpoint_of(study: Study) -> PureWindowsPath | None:
+    for result in study.verdicts if "checkpoint" in study.origin else ():
+        context, is_the_file = result.record.context, result.settings["defense.name"] in ("none", "saved")
+        if file := context.get("checkpoint") or (is_the_file and context.get("files", {}).get("model")):
+            return PureWindowsPath(file)  # either slash
+    return None
