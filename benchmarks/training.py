@@ -98,7 +98,7 @@ def bare(name, width, data, epochs, device):
         optimiser.step(rate=rate)
 
     learn = Replayed(learn, device) if device.type == "cuda" else learn
-    rates = [recipe.schedule((step + 0.5) / batches.steps / epochs) for step in range(epochs * batches.steps)]
+    rates = [recipe.rate_at((step + 0.5) / batches.steps / epochs) for step in range(epochs * batches.steps)]
     for epoch, own in enumerate(torch.tensor(rates, device=device).view(epochs, -1)):
         for picks, rate in zip(batches.plan(epoch), own, strict=True):
             learn(picks, rate)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal, get_args, get_origin
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -29,10 +30,13 @@ SPLITS = FOLDER | {"data.train_folder": "train", "data.test_folder": "test"}
 OWN = {"model._target_": "toys.OwnNet", "model.width": None, "normalize.mean": 0.5, "normalize.std": 0.5}
 ANY_SHAPE = SPLITS | {"model._target_": "test_keys.any_shape", "model.width": None}
 FILE = OWN | {"checkpoint": "a.pt", "checkpoint_key": "model"}
+START = OWN | {"recipe.start": "a.pt", "recipe.start_key": "model"}
 
 CANNOT_MATTER = {
     "out": "elsewhere",
     "device": "cpu",
+    "compile": True,
+    "fused": True,
     "dry_run": True,
     "replicates.workers": 2,
     "attack.save": True,
@@ -67,6 +71,11 @@ CASES = {
     "recipe.awp": ({"recipe.adversary": "pgd", "recipe.eps": 0.1}, 0.01),
     "recipe.adversary": ({"recipe.eps": 0.1}, "pgd"),
     "recipe.objective": ({"recipe.objective": PGD(0.1, 2)}, PGD(0.1, 3)),
+    "recipe.milestones": ({"recipe.schedule": "step"}, [0.3]),
+    "recipe.start": (START, "b.pt"),
+    "recipe.start_key": (START, "model_ema"),
+    "recipe.extra_data": (SPLITS | {"recipe.extra_data": "more.npz"}, "most.npz"),
+    "recipe.extra_share": (SPLITS | {"recipe.extra_data": "more.npz"}, 0.7),
     "replicates.kinds": ({"verb": "train"}, ["bayesian"]),
     "replicates.index": ({"verb": "train"}, 7),
     "replicates.share": ({"law.source": "subsample"}, 0.5),
@@ -101,6 +110,8 @@ def key(tmp_path_factory):
             Image.fromarray(torch.randint(4096, (8, 8), generator=generator).numpy().astype("uint16")).save(file)
     for name in ("a.pt", "b.pt"):
         torch.save({"model": OwnNet().state_dict(), "model_ema": OwnNet().state_dict()}, folder / name)
+    for label, name in enumerate(("more.npz", "most.npz")):
+        np.savez(folder / name, image=np.zeros((1, 32, 32, 3), "uint8"), label=[label])
 
     def of(words):
         words = {"data.white": 4095} | words if words.get("data.name") == "folder" else words | {"data.white": None}

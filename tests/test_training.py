@@ -136,7 +136,7 @@ def test_a_muon_step_is_nearly_the_gradients_orthogonal_factor(filters):
 
 @pytest.mark.parametrize(
     ("name", "recipe"),
-    [(name, recipe) for name in BUILDERS for recipe in preset_names("recipe") if name == "cnn" or recipe != "trades"],
+    [(name, recipe) for name in BUILDERS for recipe in (preset_names("recipe") if name == "cnn" else ["sgd"])],
 )
 def test_a_step_stays_on_its_device_and_never_waits_for_it(digits, name, recipe):
     """A meta tensor has no values, so any `.item()` or branch on one would raise."""

@@ -22,6 +22,8 @@ _PATH_KEYS = (
     "against",
     "attack.surrogate",
     "law.source",
+    "recipe.start",
+    "recipe.extra_data",
 )
 
 

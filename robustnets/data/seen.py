@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustnets.data.dataset import FINGERPRINT_BYTES, Dataset, fingerprints
+from robustnets.data.dataset import FINGERPRINT_BYTES, Dataset, Split, fingerprints
 from robustnets.data.legacy import OldTraining, split_as_before
 from robustnets.data.settings import SIDE
 from robustnets.errors import InputError
@@ -56,10 +56,13 @@ def loaded_published(name: str, load: Callable[[], Dataset]) -> None:
     _published[name] = load
 
 
-def provenance(data: Dataset, rows: Tensor | None = None, earlier: nn.Module | None = None) -> Provenance:
-    """Of a network trained on `rows` of `data.train`, by default all; starting from `earlier`, if that is given."""
+def provenance(
+    data: Dataset, rows: Tensor | None = None, earlier: nn.Module | None = None, extra: Split | None = None
+) -> Provenance:
+    """Of a network trained on `rows` of `data.train`, by default all, and on any `extra`; starting from `earlier`."""
     known = data.train.fingerprints
     trained = known if rows is None else [known[row] for row in rows.tolist()]
+    trained = trained + ([] if extra is None else extra.fingerprints)
     usual = [_at_usual_shape[picture] for picture in trained if picture in _at_usual_shape]
     own = {"training_images": _packed(trained + usual), "classes": list(data.classes)}
     return _merged([own, *(_marks(earlier) if earlier is not None else [])])

@@ -26,7 +26,7 @@ def retraining_step(
 ) -> Step[nn.Module]:
     settings, data = space.settings, space.data
     data.require_training()
-    recipe, draws = defense.recipe_from(settings.recipe), defense.training_draws
+    recipe, draws = defense.recipe_from(space.recipe), defense.training_draws
     training = {
         "recipe": keyed("retraining.recipe", recipe),
         "draws": keyed("retraining.draws", draws),
@@ -42,7 +42,7 @@ def retraining_step(
     def make(path: Path, finish: Finish) -> None:
         network = sound_base(base)
         with training_options(space, path, label, recorded) as options:
-            found = train_further(network, data, _loaded(laws), defense, settings.recipe, settings.seed, **options)
+            found = train_further(network, data, _loaded(laws), defense, space.recipe, settings.seed, **options)
             write_model(path, found.network, finish(found.recorded))
 
     return Step(

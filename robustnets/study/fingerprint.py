@@ -90,6 +90,7 @@ def _on_a_toy(call: Callable[[Any, nn.Module, Tensor, Tensor], object]) -> Calla
 
 TRIALS: dict[str, Callable[[Any], object]] = {
     "objective": _on_a_toy(lambda objective, network, images, labels: objective(network, images, labels)),
+    "optimizer": lambda _: None,  # its code and its arguments say all
     "method": _on_a_toy(lambda attack, network, images, labels: attack(network, images, labels, 0.1, "linf")),
     "approximation": _on_a_toy(lambda module, network, images, labels: answers(module, images.shape[1:])),
     "source": _on_a_toy(lambda source, network, images, labels: _drawn(source, images)),

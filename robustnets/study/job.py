@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from robustnets.attacks.table import ALIASES, ATTACKS, resolve
@@ -13,6 +13,7 @@ from robustnets.evaluation.request import THREATS
 from robustnets.models.settings import TORCHVISION, require_model
 from robustnets.quantities import Checked
 from robustnets.study.settings import BUILT_IN, Settings
+from robustnets.training.settings import with_implied
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -28,7 +29,11 @@ VERBS = {
     "study": "all of these, ending in one HTML report",
     "report": "gather whatever is finished under out into tables and that report",
 }
-OBJECTS = {"recipe": {"objective"}, "defense": {"source"}, "attack": {"method", "approximation"}}
+OBJECTS = {
+    "recipe": {"objective", "optimizer", "extra_data"},
+    "defense": {"source"},
+    "attack": {"method", "approximation"},
+}
 """In each group, the settings that take a user's object."""
 
 
@@ -58,7 +63,7 @@ class Job:
         if settings.attack.part is not None and verb not in ("evaluate", "report"):
             raise InputError(f"attack.part is for evaluate; {verb} needs all the parts")
         if settings.checkpoint and verb in ("train", "study"):
-            raise InputError(f"{verb} trains its own replicates; checkpoint is for fit, defend and evaluate")
+            raise InputError(f"{verb} trains its own replicates; to start them from a file, set only recipe.start=FILE")
         if settings.against and not (verb == "fit" and settings.checkpoint):
             raise InputError("against is for fit: it names the files that those of checkpoint are compared with")
 
@@ -155,6 +160,10 @@ def _in_effect(verb: str, values: dict[str, Any], given: Collection[str]) -> dic
             }
     if chosen["model"].get("name") in TORCHVISION and "model.width" not in given:
         chosen["model"].pop("width", None)  # an experiment's was meant for ours
+    recipe = chosen["recipe"] = with_implied(chosen["recipe"], [name.partition("recipe.")[2] for name in given])
+    if verb == "train" and chosen.get("checkpoint") not in (None, BUILT_IN) and recipe.get("start") is None:
+        key = chosen.pop("checkpoint_key", None)
+        recipe |= {"start": chosen.pop("checkpoint"), "start_key": recipe.get("start_key", key)}
     if verb == "study":  # its claims need the figure under each
         chosen["attack"]["threats"] = chosen["attack"].get("threats") or THREATS
     # A checkpoint is judged as it is, and defended with laws of its own weights, unless the user says otherwise.
@@ -186,4 +195,7 @@ def _made(value: Any, setting: str) -> Any:
         return [_made(item, setting) for item in value]
     if isinstance(value, dict) and TARGET not in value:
         raise InputError(f"{setting}.{TARGET} must be set: it names your class or function")
-    return Target(setting, value).made() if isinstance(value, dict) else value
+    if not isinstance(value, dict):
+        return value
+    target = Target(setting, value)
+    return partial(target.func, **target.keywords) if setting == "recipe.optimizer" else target.made()

@@ -1,17 +1,28 @@
 """The key of a result: a hash of all that determines it. Equal keys mean that a stored result is reused."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
+from robustnets.data.dataset import Split
 from robustnets.quantities import Checked
+from robustnets.storage.checkpoints import read_checkpoint
 from robustnets.storage.records import REVISIONS, Record, content_hash
 from robustnets.study.fingerprint import TRIALS, described
+from robustnets.training.recipes import Recipe
 
 KEY_LENGTH = 12
+_PLAIN_LOOP = {
+    "schedule": "linear",
+    "milestones": [0.5, 0.75],
+    "ema": 0,
+    "validation": 0,
+    "keep": "best",
+    "extra_share": 0.5,
+}
 _ROBUST = {"norm": "linf", "awp": 0, "sigma": 0}
 ADDED_LATER: dict[str, dict[str, Any]] = {
-    "recipe": {"pgd_steps": 5, "guard": False, "cutout": 0, "beta": 6, **_ROBUST},
-    "retraining.recipe": {"beta": 6, **_ROBUST},
+    "recipe": _PLAIN_LOOP | {"pgd_steps": 5, "guard": False, "cutout": 0, "beta": 6, **_ROBUST},
+    "retraining.recipe": _PLAIN_LOOP | {"beta": 6, **_ROBUST},
     "defense": {
         "biases": False,
         "rescale": False,
@@ -43,10 +54,22 @@ def key_of(kind: str, settings: Mapping[str, Any], inputs: Mapping[str, str]) ->
 def keyed(group: str, settings: Checked, without: tuple[str, ...] = ()) -> dict[str, Any]:
     """A group's part of a key: every setting in it, whatever its default, and the fingerprint of a user's object."""
     before = ADDED_LATER.get(group, {})
-    own = {name: value for name, value in settings if name in TRIALS and value is not None}
-    values = settings.model_dump(mode="json", exclude={*without, *own})
+    own = {name: value for name, value in settings if name in TRIALS and not isinstance(value, str | None)}
+    contents = _contents(settings) if isinstance(settings, Recipe) else {}
+    values = settings.model_dump(mode="json", exclude={*without, *own, *contents}) | contents
     values |= {name: described(value, TRIALS[name]) for name, value in own.items()}
     return {name: value for name, value in values.items() if value != before.get(name)}
+
+
+def _contents(recipe: Recipe) -> dict[str, str | None]:
+    """Hashes of the weights and images that a recipe names. `Workspace.recipe` has read those images."""
+    hashes = {}
+    if recipe.start:
+        record, tensors = read_checkpoint(recipe.start, recipe.start_key)
+        hashes["start"] = record.digest if record else content_hash(None, tensors)
+    if recipe.extra_data is not None:
+        hashes["extra_data"] = cast(Split, recipe.extra_data).digest
+    return {"start_key": None} | {name: digest[:KEY_LENGTH] for name, digest in hashes.items()}
 
 
 def differences(stored: Record, settings: Mapping[str, Any], inputs: Mapping[str, str | None]) -> list[str]:

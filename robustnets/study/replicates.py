@@ -1,8 +1,9 @@
 """The step that trains a replicate."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,9 @@ from robustnets.training.designs import Design
 from robustnets.training.logs import replicate_logger
 from robustnets.training.outcome import stored_status
 from robustnets.training.recipes import Recipe
+from robustnets.training.validation import in_words, validation_size
+
+_VALIDATION_PASSES = 11  # for each image: the attack's ten steps, and scoring
 
 
 def replicate_step(space: Workspace, kind: str, index: int) -> Step[nn.Module]:
@@ -35,11 +39,17 @@ def replicate_step(space: Workspace, kind: str, index: int) -> Step[nn.Module]:
     def make(path: Path, finish: Finish) -> None:
         from robustnets.training.fit import train_network
 
-        network, is_ours = space.build(design.init_seed), space.job.own_model is None
+        network = space.untrained(design.init_seed)
+        recipe = space.recipe.model_copy(update={"start": None, "start_key": None})
+        own: dict[str, Any] = {name: getattr(settings, name) for name in ("devices", "compile", "fused")}
+        own |= {"cuda_graph": space.job.own_model is None, "keep_in": settings.out / "epochs" / path.stem}
         with training_options(space, path, label, recorded) as options:
-            trained = train_network(network, data, settings.recipe, design=design, cuda_graph=is_ours, **options)
-            seen.note(network, seen.provenance(data, design.resample(len(data.train)).rows, earlier=network))
-            write_model(path, network, finish(trained.recorded))
+            trained = train_network(network, data, recipe, design=design, settings=recorded, **own, **options)
+            seen.note(network, trained.provenance)
+            record = finish(trained.recorded)
+            files = {name: str(file) for name, file in settings.recipe if isinstance(file, Path)}
+            used = {"files": record.context["files"] | files, "compile": settings.compile, "fused": settings.fused}
+            write_model(path, network, replace(record, context=record.context | used))
 
     return Step(
         kind="replicate",
@@ -57,6 +67,12 @@ def replicate_step(space: Workspace, kind: str, index: int) -> Step[nn.Module]:
 def training_options(space: Workspace, path: Path, label: str, recorded: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The keywords of `train_network` for the block that writes `path`. It goes on from the `.ckpt` beside that."""
     settings, checkpoint = space.settings, path.with_suffix(".ckpt")
+
+    def show(row: dict[str, float]) -> None:
+        """A line that stays, which a cluster's log file gets too."""
+        if space.job.progress and (validated := in_words(row)):
+            print(f"{label}, epoch {row['epoch']}: train_loss {row['train_loss']:.3f}  {validated}", file=sys.stderr)
+
     with (
         replicate_logger(settings.logger, settings.out, path.stem, recorded) as logger,
         progress_bar(label, show=space.job.progress) as advance,
@@ -67,12 +83,15 @@ def training_options(space: Workspace, path: Path, label: str, recorded: dict[st
             "checkpoint": checkpoint,
             "logger": logger,
             "advance": advance,
+            "on_epoch": show,
         }
     checkpoint.unlink(missing_ok=True)
 
 
 def training_seconds(space: Workspace, recipe: Recipe) -> float:
-    passes = recipe.epochs * len(space.data.train) * recipe.passes + len(space.data.test)
+    held_out = validation_size(recipe.validation, len(space.data.train))
+    epoch = (len(space.data.train) - held_out) * recipe.passes + held_out * (_VALIDATION_PASSES if recipe.eps else 1)
+    passes = recipe.epochs * epoch + len(space.data.test)
     return passes * space.training_pass_seconds
 
 

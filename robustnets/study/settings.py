@@ -169,6 +169,12 @@ class Settings(Checked):
     """The seed of all training. Attacks have their own, `attack.seed`."""
     device: Annotated[str, BeforeValidator(_device)] = "auto"
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
+    devices: Annotated[Count, Field(le=256)] = 1
+    """Processes that share each batch of one replicate, by DDP: one for each GPU from `device` on, or on the CPU."""
+    compile: bool = False
+    """Train replicates through `torch.compile`, whose code they share. It is for a GPU, and has not run on one."""
+    fused: bool = False
+    """Train replicates with torch's fused SGD or Adam. It is for a GPU, and has not run on one."""
     precision: Precision = "auto"
     """The arithmetic of training. `bf16` and `fp16` are mixed, and `auto` is what is fast on this hardware."""
     checkpoint: Annotated[list[Path] | str, BeforeValidator(_checkpoint)] = Field(None, validate_default=True)
@@ -191,6 +197,8 @@ class Settings(Checked):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.devices > 1 and self.replicates.workers > 1:
+            raise ValueError("devices shares one replicate out, and replicates.workers trains several at once: set one")
         if self.defense.name == "tuned" and (own := [name for name in CHOSEN if getattr(self.defense, name)]):
             raise ValueError(f"defense=tuned chooses defense.{own[0]} itself; to set it, use defense=plain")
         if self.defense.name == "replicates" and self.checkpoint:

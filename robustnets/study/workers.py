@@ -16,6 +16,8 @@ from robustnets.study.settings import Settings
 
 def worker_devices(settings: Settings) -> list[str]:
     """The device of each worker."""
+    if settings.devices > 1:  # they all work on one replicate
+        return [settings.device]
     gpus = torch.cuda.device_count() if settings.device in ("auto", "cuda") else 0
     count = settings.replicates.workers or max(gpus, 1)
     return [f"cuda:{worker % gpus}" if gpus else settings.device for worker in range(count)]

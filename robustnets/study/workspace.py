@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from robustnets.data.dataset import Dataset, Split
+from robustnets.data.extra import extra_images
 from robustnets.data.loading import load_dataset
 from robustnets.data.matching import matched
 from robustnets.data.settings import DATA_SETS, DataSettings
@@ -30,6 +31,11 @@ from robustnets.study.job import Job
 from robustnets.study.keys import keyed
 from robustnets.study.settings import BUILT_IN, Settings
 from robustnets.study.steps import Given, Step
+from robustnets.training.optimiser import optimiser_for
+from robustnets.training.ranks import devices_for
+from robustnets.training.recipes import Recipe
+from robustnets.training.starting import started
+from robustnets.training.validation import validation_size
 
 Network = Step[nn.Module] | Given[nn.Module]
 _CPU = torch.device("cpu")
@@ -77,6 +83,14 @@ class Workspace:
         return data.with_train_images(self.settings.data.train_images)
 
     @cached_property
+    def recipe(self) -> Recipe:
+        """With its extra images read, once for all the steps."""
+        recipe = self.settings.recipe
+        if recipe.extra_data is None:
+            return recipe
+        return recipe.model_copy(update={"extra_data": extra_images(recipe.extra_data, self.data)})
+
+    @cached_property
     def checkpoints(self) -> list[Given[nn.Module]]:
         """The networks that `checkpoint` names."""
         if self.settings.checkpoint == BUILT_IN:
@@ -112,16 +126,42 @@ class Workspace:
         self.data.require_training()
         if self.job.own_model is None:
             self.build(0)  # refuses images of another shape
+        self._refuse_unworkable()
         data = {"name": self.data.name, "train_images": len(self.data.train), "mirror": self.data.mirror}
         if self.data.alphabetical or self.data.name not in DATA_SETS:  # a network learns their number, and keeps names
             data["classes"] = content_hash(list(self.data.classes))[:8]
         return {
             "data": data,
             "model": self.model_settings(lambda: self.build(0)),
-            "recipe": keyed("recipe", self.settings.recipe),
+            "recipe": keyed("recipe", self.recipe),
             "precision": self.settings.precision,
             "seed": self.settings.seed,
-        }
+        } | ({"devices": self.settings.devices} if self.settings.devices > 1 else {})  # each has its own BatchNorm
+
+    def _refuse_unworkable(self) -> None:
+        """Now, and not once earlier replicates or jobs have taken their time."""
+        recipe, images = self.settings.recipe, len(self.data.train)
+        batch_size = min(recipe.batch_size, images - validation_size(recipe.validation, images))
+        devices_for(self.device, self.settings.devices, batch_size)
+        if recipe.start or recipe.optimizer:
+            optimiser_for(self.untrained(0), recipe)
+
+    def untrained(self, seed: int) -> nn.Module:
+        """What a replicate is trained from: a new network, or one with the weights of `recipe.start`."""
+        network, file, key = self.build(seed), self.settings.recipe.start, self.settings.recipe.start_key
+        if file is None:
+            return network
+        record, _ = read_checkpoint(file, key)
+        if self.job.own_model is None and record and (held := record.result.get("architecture")):
+            theirs, classes = Architecture(**held), len(self.data.classes)
+            model = {name: getattr(theirs, name) for name, _ in self.settings.model}
+            if model != dict(self.settings.model):
+                words = [f"model.{name}={value}" for name, value in model.items() if value is not None]
+                raise InputError(f"{file} holds another model: set {' '.join(words).replace('model.name', 'model')}")
+            if theirs.classes != classes:
+                raise InputError(f"{file} scores {theirs.classes} classes, and {self.data.name} has {classes}")
+            network = theirs.build(seed)  # which normalises its input as those weights expect
+        return started(network, file, key)
 
     def build(self, seed: int) -> nn.Module:
         """A new network, initialised from `seed`."""

@@ -56,27 +56,42 @@ class Batches:
         seed: int,
         device: torch.device,
         layout: torch.memory_format,
+        extra: Split | None = None,
     ) -> None:
-        self._images, self._labels = split.images.to(device), split.labels.to(device)
-        self._weights = None if resample.weights is None else resample.weights.to(device)
-        self._rows, self._layout, self.device = resample.rows, layout, device
+        """`extra` images fill `recipe.extra_share` of each batch. Their rows come after those of `split`."""
+        images, labels, weights = split.images, split.labels, resample.weights
+        if extra is not None:
+            images, labels = torch.cat([images, extra.images]), torch.cat([labels, extra.labels])
+            weights = None if weights is None else functional.pad(weights, [0, len(extra)], value=1)
+        self._images, self._labels = images.to(device), labels.to(device)
+        self._weights = None if weights is None else weights.to(device)
+        self.validation = split[resample.validation]
+        self._rows, self.layout, self.device = resample.rows, layout, device
         self._shift, self._flip, self._cutout, self.seed = recipe.shift, recipe.flip and mirror, recipe.cutout, seed
         self._down, self._across = (_windows(side, recipe.shift).to(device) for side in split.images.shape[2:])
-        self.size = min(recipe.batch_size, len(split))
-        self.steps = len(split) // self.size
+        self._epoch_length, self._extra_rows = len(split) - len(self.validation), torch.arange(len(split), len(labels))
+        self.size = min(recipe.batch_size, self._epoch_length)
+        self.steps = self._epoch_length // self.size
+        self._extra_size = 0 if extra is None else min(max(round(recipe.extra_share * self.size), 1), self.size - 1)
 
     def plan(self, epoch: int) -> Tensor:
         """(steps, 4, size): each batch's picks, which are its rows, their two shifts and their flips."""
-        generator = generator_for(self.seed, epoch)
+        picks = self._picks(self._rows, self.size - self._extra_size, epoch)
+        if self._extra_size:
+            picks = torch.cat([picks, self._picks(self._extra_rows, self._extra_size, epoch, "extra")], 2)
+        return picks.contiguous().to(self.device)
+
+    def _picks(self, rows: Tensor, size: int, epoch: int, *stream: str) -> Tensor:
+        generator = generator_for(self.seed, epoch, *stream)
         # A subsample is gone through more than once, so that every design takes as many steps.
-        passes = range(math.ceil(len(self._labels) / len(self._rows)))
-        order = torch.cat([torch.randperm(len(self._rows), generator=generator) for _ in passes])
+        passes = range(math.ceil(self._epoch_length / len(rows)))
+        order = torch.cat([torch.randperm(len(rows), generator=generator) for _ in passes])
         shifts = torch.randint(2 * self._shift + 1, (2, len(order)), generator=generator)
         # Each example is mirrored in every other epoch, which shows more variety than independent flips.
-        parity = torch.randint(2, (len(order),), generator=generator_for(self.seed, "flip"))
+        parity = torch.randint(2, (len(order),), generator=generator_for(self.seed, "flip", *stream))
         flips = (parity[order] + epoch) % 2
-        picks = torch.stack([self._rows[order], *shifts, flips])[:, : self.steps * self.size]
-        return picks.unflatten(1, (self.steps, -1)).transpose(0, 1).contiguous().to(self.device)
+        picks = torch.stack([rows[order], *shifts, flips])[:, : self.steps * size]
+        return picks.unflatten(1, (self.steps, -1)).transpose(0, 1)
 
     def __getitem__(self, picks: Tensor) -> Batch:
         rows, top, left, flips = picks
@@ -90,7 +105,7 @@ class Batches:
         if self._cutout:
             down, across = (self._span(len(rows), side) for side in images.shape[2:])
             images = images.masked_fill(down[:, None, :, None] & across[:, None, None, :], 128)
-        images = images.float().to(memory_format=self._layout).div_(255)
+        images = images.float().to(memory_format=self.layout).div_(255)
         return Batch(images, self._labels[rows], None if self._weights is None else self._weights[rows])
 
     def _span(self, count: int, side: int) -> Tensor:

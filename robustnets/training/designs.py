@@ -2,7 +2,8 @@
 
 import math
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +20,11 @@ class Resample:
     rows: Tensor
     """Indices into the training set, with any repeats."""
     out_of_bag: Tensor
-    """The indices that `rows` lacks."""
+    """The indices that `rows` lacks, but for those of `validation`."""
     weights: Tensor | None = None
     """Each training example's weight in the loss, with a mean of 1."""
+    validation: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
+    """The indices that were held out for validation before the others were resampled."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,15 @@ class Design:
     def order_seed(self) -> int:
         return self._seed_of("order")
 
-    def resample(self, size: int) -> Resample:
+    def resample(self, size: int, validation: Sequence[int] = ()) -> Resample:
+        """Of `size` training examples, without those held out for `validation`."""
+        held_out = torch.tensor(validation, dtype=torch.long)
+        kept = torch.from_numpy(np.setdiff1d(np.arange(size), held_out))
+        drawn = self._resample(len(kept))
+        weights = None if drawn.weights is None else torch.zeros(size).index_copy_(0, kept, drawn.weights)
+        return Resample(kept[drawn.rows], kept[drawn.out_of_bag], weights, held_out)
+
+    def _resample(self, size: int) -> Resample:
         # RandomState, because NumPy promises that its stream never changes.
         stream = np.random.RandomState(self._seed_of("resample") % 2**32)
         rows, weights = np.arange(size), None
@@ -75,4 +86,5 @@ def load_resample(file: str | os.PathLike[str]) -> Resample:
     record, _ = read_record(Path(file))
     if record.kind != "replicate":
         raise InputError(f"{file} holds a {record.kind}, not a replicate")
-    return Design(**record.settings["design"]).resample(record.result["train_images"])
+    held = record.result
+    return Design(**record.settings["design"]).resample(held["train_images"], held.get("validation_rows", ()))

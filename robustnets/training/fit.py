@@ -2,24 +2,31 @@
 
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from lightning.pytorch.loggers import Logger
-from torch import nn
+from torch import Tensor, nn
 
-from robustnets.data.dataset import Dataset
+from robustnets.data import seen
+from robustnets.data.dataset import Dataset, Split
+from robustnets.data.extra import extra_images, without
+from robustnets.errors import InputError, require_count
 from robustnets.hardware import layout_for, pick_device, pick_precision
 from robustnets.progress import Advance
-from robustnets.seeds import all_seeded
-from robustnets.training.batches import Batches
+from robustnets.storage.records import Record
 from robustnets.training.convergence import ERROR_IMAGES, convergence
-from robustnets.training.designs import Design
-from robustnets.training.isolation import lone_trainer
+from robustnets.training.designs import Design, Resample
+from robustnets.training.keeping import KeptEpochs
 from robustnets.training.objectives.fast_fgsm import has_collapsed
-from robustnets.training.outcome import Trained, accuracy, layer_moments, logits_of, status_of
+from robustnets.training.outcome import DIVERGED_LOSS, Status, Trained, accuracy, layer_moments, logits_of, status_of
+from robustnets.training.ranks import Rank, devices_for, other_ranks
 from robustnets.training.recipes import Recipe
-from robustnets.training.resident import ResidentClassifier
+from robustnets.training.session import Session
+from robustnets.training.starting import start_in_place
+from robustnets.training.validation import History, best_epoch, lost_robustness, validation_rows
 
 _ALL_THE_DATA = Design("seed", 0, 0)
 
@@ -31,65 +38,125 @@ def train_network(
     *,
     design: Design = _ALL_THE_DATA,
     device: str | torch.device = "auto",
+    devices: int = 1,
     precision: str = "auto",
     checkpoint: str | os.PathLike[str] | None = None,
+    keep_in: str | os.PathLike[str] | None = None,
+    settings: dict[str, Any] | None = None,
     logger: Logger | None = None,
     advance: Advance | None = None,
+    on_epoch: Callable[[dict[str, float]], None] | None = None,
     cuda_graph: bool = False,
+    compile: bool = False,
+    fused: bool = False,
 ) -> Trained:
-    """Train `network` in place from the weights that it has, and leave it on `device` in eval mode.
+    """Train `network` in place from its own weights or the recipe's `start`; leave it on `device` in eval mode.
+
+    It ends with the weights that the recipe keeps: the moving average with `ema`, of the best epoch with `validation`.
 
     Args:
         recipe: a preset's name, or a `Recipe`.
         design: which examples it sees, and in which order; by default all of them, as seed replicate 0 does.
+        devices: share each batch among so many processes by DDP: one for each GPU from `device` on, or on the CPU.
         precision: `auto`, `fp32`, or mixed `bf16` or `fp16`.
         checkpoint: a file that is saved after epochs. If it is there already, training goes on from it.
+        keep_in: the folder for the weights of the recipe's `keep_epochs`.
+        settings: plain values that those files record.
         logger: gets a row for each epoch, and one with the final scores.
         advance: told how far training is, before each step.
+        on_epoch: given each epoch's row of the history.
         cuda_graph: on a GPU, record the step and replay it. Only for a network that decides nothing in Python.
+        compile: run the network's passes through `torch.compile`.
+        fused: use torch's fused kernels for SGD and Adam.
     """
+    require_count("devices", devices)
     recipe, device = Recipe.of(recipe), pick_device(device)
     precision, saved = pick_precision(precision, device), None if checkpoint is None else Path(checkpoint).expanduser()
-    initial, resample = layer_moments(network), design.resample(len(data.train))
-    network.to(device)
-    layout = layout_for(network, data.train.images[:2].to(device) / 255)
-    batches = Batches(data.train, resample, recipe, data.mirror, design.order_seed, device, layout)
-    module = ResidentClassifier(
-        network.train(), recipe, batches, precision=precision, cuda_graph=cuda_graph, checkpoint=saved, advance=advance
+    if recipe.keep_epochs and keep_in is None:
+        raise InputError("keep_epochs needs a folder for the files: pass keep_in=")
+    if recipe.start:
+        start_in_place(network, recipe.start, recipe.start_key)
+    held_out = validation_rows(data.train, recipe.validation, network).tolist()
+    resample = design.resample(len(data.train), held_out)
+    validation, extra = data.train[resample.validation], None
+    if recipe.extra_data is not None:
+        extra = without(extra_images(recipe.extra_data, data), set(validation.fingerprints), "validation")
+    places = devices_for(device, devices, min(recipe.batch_size, len(data.train) - len(held_out)))
+    out_of_bag, provenance = (
+        _never_seen(network, data, resample, extra),
+        seen.provenance(data, resample.rows, network, extra),
     )
-    if layout == torch.channels_last:
-        module.to(memory_format=layout)
-    with (
-        lone_trainer(device, max_epochs=recipe.epochs, logger=logger or False) as trainer,
-        all_seeded(design.order_seed, device),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-    ):
-        trainer.fit(module, ckpt_path=saved if saved and saved.exists() else None)
-    history = module.history
-    # The trainer and the module hold each other, and a collection to part them takes longer than a small training.
-    for cyclic in (trainer.optimizers[0], module, batches):
-        vars(cyclic).clear()
+    initial, layout = layer_moments(network), layout_for(network.to(device), data.train.images[:2].to(device) / 255)
+
+    shared = {"train_images": len(data.train), "validation_rows": held_out}
+    record = Record("replicate", shared, settings or {}, context=provenance)
+    kept = KeptEpochs(Path(keep_in or "").expanduser(), network, recipe, record)
+    if not (saved and saved.exists()):
+        kept.offer({"epoch": 0})
+
+    def after_epoch(row: dict[str, float]) -> None:
+        kept.offer(row)
+        if on_epoch:
+            on_epoch(row)
+
+    options = {"precision": precision, "cuda_graph": cuda_graph, "compile": compile, "fused": fused}
+    session = Session(
+        network, recipe, data.train, extra, resample, data.mirror, design.order_seed, layout, saved, options
+    )
+    if devices > 1:
+        network.cpu()  # from where the other ranks take their copies
+    with other_ranks(session.run, places):
+        history, best = session.run(Rank(0, places), logger, advance=advance, on_epoch=after_epoch)
 
     network.to(device).eval().zero_grad()
     logits, labels = logits_of(network, data.test, device, layout), data.test.labels
+    # A run is judged by where it ended. A good early epoch does not make one that then failed fit for use.
+    status, epoch = _status(network, recipe, history, validation, logits, labels), len(history)
+    if best is not None and status == "ok" and (epoch := best_epoch(history, validation.labels)) < len(history):
+        network.load_state_dict(best)
+        status = status_of(network, logits := logits_of(network, data.test, device, layout), labels)
     scores = {
         "test_accuracy": (logits.argmax(1) == labels).double().mean().item(),
         "test_loss": nn.functional.cross_entropy(logits, labels).item(),
     }
-    if len(resample.out_of_bag):
-        scores["oob_accuracy"] = accuracy(network, data.train[resample.out_of_bag], device, layout)
+    if len(out_of_bag):
+        scores["oob_accuracy"] = accuracy(network, data.train[out_of_bag], device, layout)
+    chosen = {"best_epoch": epoch} if best is not None and status == "ok" else {}
     spread_over_rows = resample.rows[:: math.ceil(len(resample.rows) / ERROR_IMAGES)]
     training_error = 1 - accuracy(network, data.train[spread_over_rows], device, layout)
     if logger:
-        logger.log_metrics(scores, step=len(history))
+        logger.log_metrics(scores | chosen, step=len(history))
     return Trained(
-        status="collapsed" if has_collapsed(history[-1]) else status_of(network, logits, labels),
+        status=status,
+        best_epoch=chosen.get("best_epoch"),
         train_images=len(data.train),
         history=history,
-        convergence=convergence(history, training_error),
+        validation_rows=held_out or None,
+        convergence=convergence(history[:epoch], training_error),
         init_seed=design.init_seed,
         parameters=sum(parameter.numel() for parameter in network.parameters()),
         layers={name: own | {"initial_std": initial[name]["std"]} for name, own in layer_moments(network).items()},
+        provenance=provenance,
         **scores,
     )
+
+
+def _never_seen(network: nn.Module, data: Dataset, resample: Resample, extra: Split | None) -> Tensor:
+    """The rows out of the bag, but for pictures that are among `extra` or that `network` was trained on before."""
+    if not len(rows := resample.out_of_bag):
+        return rows
+    others, pictures = set([] if extra is None else extra.fingerprints), data.train.fingerprints
+    repeated = torch.tensor([pictures[row] in others for row in rows.tolist()])
+    return rows[~(repeated | seen.was_seen(network, data.train.images[rows]))]
+
+
+def _status(
+    network: nn.Module, recipe: Recipe, history: History, validation: Split, logits: Tensor, labels: Tensor
+) -> Status:
+    """Of the last epoch, whose weights `network` holds and whose `logits` on the test images are given."""
+    if has_collapsed(history[-1]):
+        return "collapsed"
+    if recipe.ema and not history[-1]["train_loss"] < DIVERGED_LOSS:  # an average lags behind the weights that failed
+        return "diverged"
+    status = status_of(network, logits, labels)
+    return "collapsed" if status != "diverged" and lost_robustness(history, validation.labels) else status

@@ -1,4 +1,4 @@
-"""Running Lightning inside someone else's process: on one device, whatever a cluster's variables say."""
+"""Running Lightning inside someone else's process: on the devices asked for, whatever a cluster's variables say."""
 
 import logging
 import signal
@@ -10,10 +10,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import lightning
-import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_only
 
+from robustnets.training.ranks import Rank
 from robustnets.training.resuming import VerifiedCheckpoints
 
 
@@ -29,8 +30,9 @@ def as_rank_zero() -> Iterator[None]:
 
 
 @contextmanager
-def lone_trainer(device: torch.device, **options: Any) -> Iterator[lightning.Trainer]:
-    """A quiet Trainer for one process. SIGTERM ends the block with exit status 143, unless the caller handles it."""
+def own_trainer(rank: Rank, **options: Any) -> Iterator[lightning.Trainer]:
+    """A quiet Trainer for this process. SIGTERM ends it with exit status 143, unless the caller handles that."""
+    is_alone, kind = len(rank.devices) == 1, rank.device.type
     with ExitStack() as stack:
         stack.enter_context(as_rank_zero())
         stack.enter_context(warnings.catch_warnings())
@@ -41,9 +43,12 @@ def lone_trainer(device: torch.device, **options: Any) -> Iterator[lightning.Tra
         if threading.current_thread() is threading.main_thread():  # after one Ctrl-C, Lightning ignores the rest
             stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
         trainer = lightning.Trainer(
-            accelerator=device.type,
-            devices=[device.index or 0] if device.type == "cuda" else 1,
-            plugins=[VerifiedCheckpoints(), _NoCluster()],
+            accelerator=kind,
+            devices=[device.index or 0 for device in rank.devices] if kind == "cuda" else len(rank.devices),
+            # A user's network may have an unused head. `ResidentClassifier` shares batches and buffers out itself.
+            strategy="auto" if is_alone else DDPStrategy(find_unused_parameters=True, broadcast_buffers=False),
+            use_distributed_sampler=False,
+            plugins=[VerifiedCheckpoints(), _NoCluster(rank.number)],
             # Under Slurm, Lightning resumes from any hpc_ckpt_*.ckpt in this folder.
             default_root_dir=stack.enter_context(tempfile.TemporaryDirectory()),
             enable_checkpointing=False,
@@ -51,8 +56,9 @@ def lone_trainer(device: torch.device, **options: Any) -> Iterator[lightning.Tra
             enable_model_summary=False,
             **options,
         )
-        if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL or not is_alone:
             # Lightning would exit even so. submitit outlives SIGTERM, to requeue the job on the signal that follows.
+            # With several ranks, Lightning's handler would wait for the others, which are not signalled.
             trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
         try:
             yield trainer
@@ -65,5 +71,21 @@ def lone_trainer(device: torch.device, **options: Any) -> Iterator[lightning.Tra
 
 
 class _NoCluster(LightningEnvironment):
+    """One machine, whose processes we have started ourselves."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__()
+        self._rank = rank
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def local_rank(self) -> int:
+        return self._rank
+
+    def node_rank(self) -> int:
+        return 0
+
     def teardown(self) -> None:
         """Lightning's own deletes WORLD_SIZE from the caller's environment."""

@@ -13,14 +13,17 @@ from torch.nn import functional
 from robustnets.errors import InputError
 from robustnets.hardware import eval_mode
 from robustnets.outputs import logits_in
+from robustnets.training.averaging import MovingAverage
 from robustnets.training.batches import Batch, checked_batch
 from robustnets.training.objectives.chosen import in_full, objective_of
 from robustnets.training.objectives.fast_fgsm import FastFGSM, has_collapsed
 from robustnets.training.objectives.validation import validation_attack
-from robustnets.training.optimiser import Optimiser
+from robustnets.training.optimiser import optimiser_for
 from robustnets.training.recipes import Recipe
+from robustnets.training.starting import start_in_place
 
-_NOT_THE_MODULES = ("epochs", "batch_size", "shift", "flip", "cutout")
+_NOT_THE_MODULES = ("epochs", "batch_size", "shift", "flip", "cutout", "validation", "keep")
+_ONLY_OURS = ("extra_data", "keep_epochs")
 
 
 class Classifier(lightning.LightningModule):
@@ -29,6 +32,7 @@ class Classifier(lightning.LightningModule):
     Batches are `(images, labels)`, with images as floats in [0, 1] or as uint8. The schedule spans the Trainer's
     steps, and the DataLoader decides the batch size and augmentation. It logs `train_loss` and `train_accuracy`;
     `val_loss`, `val_accuracy` and, if `eps` is above 0, `val_robust_accuracy` under PGD; and the same for `test`.
+    With `ema`, the moving average is what is validated and saved, and what the network holds after training.
     """
 
     def __init__(self, network: nn.Module, recipe: str | Recipe | Mapping[str, Any] = "sgd", **settings: Any) -> None:
@@ -40,16 +44,28 @@ class Classifier(lightning.LightningModule):
             warnings.warn(f"{', '.join(unused)}: no effect, as your Trainer and DataLoader decide", stacklevel=2)
         self.network = network
         self.recipe = Recipe.of(recipe, **settings)
+        self._take_up_recipe()
+        self.average = MovingAverage(network, self.recipe.ema) if self.recipe.ema else None
         self.objective = objective_of(self.recipe)
         self.collapsed = False
         """Whether the guard of fast FGSM has seen catastrophic overfitting, so that its fallback has taken over."""
-        self._save_recipe()
 
-    def _save_recipe(self) -> None:
-        """As plain values, so that checkpoints load with `weights_only=True`."""
-        own = self.recipe.objective
-        name = None if own is None else getattr(own, "__name__", type(own).__name__)
-        self.save_hyperparameters({"recipe": dict(self.recipe) | {"objective": name}})
+    def _take_up_recipe(self) -> None:
+        """Load its start, and save it as plain values, so that checkpoints load with `weights_only=True`."""
+        recipe = self.recipe
+        if ours := [name for name in _ONLY_OURS if getattr(recipe, name) is not None]:
+            raise InputError(f"{ours[0]} is for train and train_network; here, your DataLoader and callbacks do that")
+        if recipe.start:
+            start_in_place(self.network, recipe.start, recipe.start_key)
+        plain = dict(recipe) | {"start": None, "start_key": None}
+        if recipe.objective is not None:
+            plain["objective"] = getattr(recipe.objective, "__name__", type(recipe.objective).__name__)
+        if callable(recipe.optimizer):
+            plain["optimizer"] = "your own"  # which is refused on loading, unless it is passed again
+        self.save_hyperparameters({"recipe": plain})
+
+    def configure_callbacks(self) -> list[lightning.Callback]:
+        return [self.average] if self.average else []
 
     def forward(self, images: Tensor) -> Tensor:
         """Logits, (N, classes)."""
@@ -72,7 +88,7 @@ class Classifier(lightning.LightningModule):
     def log_step(self, loss: Tensor, accuracy: Tensor, size: int) -> None:
         """Log a training batch of `size` images."""
         scores = {"train_loss": loss, "train_accuracy": accuracy}
-        self.log_dict(scores, on_step=True, on_epoch=True, prog_bar=True, batch_size=size)
+        self.log_dict(scores, on_step=True, on_epoch=True, prog_bar=True, batch_size=size, sync_dist=True)
 
     def on_train_epoch_end(self) -> None:
         if hasattr(self, "_last_batch"):  # a run resumed at an epoch's very end has seen none
@@ -99,6 +115,11 @@ class Classifier(lightning.LightningModule):
 
     def _score(self, stage: str, batch: Any) -> None:
         images, labels, _ = checked_batch(batch)
+        named = {f"{stage}_{name}": score for name, score in self.scores(images, labels).items()}
+        self.log_dict(named, prog_bar=True, batch_size=len(labels), sync_dist=True)
+
+    def scores(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """A batch's clean `loss` and `accuracy`, and its `robust_accuracy` if the recipe has a radius."""
         logits = self(images)
         scores = {"loss": functional.cross_entropy(logits, labels), "accuracy": _accuracy(logits, labels)}
         if attack := validation_attack(self.objective, self.recipe):
@@ -107,19 +128,20 @@ class Classifier(lightning.LightningModule):
                 attacked = attack.perturb(self, images.clone(), labels.clone())
             withstood = (logits.argmax(1) == labels) & (self(attacked).argmax(1) == labels)
             scores["robust_accuracy"] = withstood.float().mean()
-        named = {f"{stage}_{name}": score for name, score in scores.items()}
-        self.log_dict(named, prog_bar=True, batch_size=len(labels), sync_dist=True)
+        return scores
 
     def configure_optimizers(self) -> Any:
-        optimiser, steps = Optimiser(self.network, self.recipe), self.trainer.estimated_stepping_batches
+        optimiser, steps = optimiser_for(self.network, self.recipe), self.trainer.estimated_stepping_batches
         if not 0 < steps < math.inf:
             warnings.warn("the run has no known length, so the rate stays at its peak: set max_steps", stacklevel=2)
             return optimiser
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: self.recipe.schedule((step + 0.5) / steps))
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: self.recipe.rate_at((step + 0.5) / steps))
         return {"optimizer": optimiser, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["collapsed"] = self.collapsed
+        if self.average:
+            self.average.write_into(checkpoint, self)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.collapsed = checkpoint.get("collapsed", False)

@@ -1,11 +1,14 @@
-"""SGD, with Muon's orthogonalised steps for the kernels where a recipe asks for them."""
+"""A recipe's optimiser: our SGD, with Muon's orthogonalised steps for the kernels if asked; or one of torch's."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.sgd import sgd
 
+from robustnets.errors import InputError, first_line
 from robustnets.hardware import has_fast_bf16
 from robustnets.training.recipes import Recipe
 
@@ -14,22 +17,59 @@ _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # Muon's polynomial, which lifts smal
 _NEWTON_SCHULZ_STEPS = 3
 
 
+def optimiser_for(network: nn.Module, recipe: Recipe, fused: bool = False) -> torch.optim.Optimizer:
+    """With `fused`, SGD and Adam update all the weights in one kernel."""
+    groups, chosen = _groups(network), recipe.optimizer
+    if not groups:
+        raise InputError("the network has no weights that learn: all have requires_grad=False")
+    if chosen == "muon" and groups[-1]["name"] != "kernels":
+        raise InputError("recipe.optimizer=muon is for convolutions, and the network has none that learn")
+    if chosen in ("adam", "adamw"):
+        adam = torch.optim.Adam if chosen == "adam" else torch.optim.AdamW
+        return adam(groups, recipe.lr, weight_decay=recipe.weight_decay, fused=fused or None)
+    return _users(chosen, groups, recipe) if callable(chosen) else Optimiser(network, recipe, fused)
+
+
+def _groups(network: nn.Module) -> list[dict[str, Any]]:
+    learned = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    groups: list[dict[str, Any]] = [
+        {"name": "biases", "params": [p for p in learned if p.ndim <= 1], "weight_decay": 0.0},
+        {"name": "matrices", "params": [p for p in learned if p.ndim == 2]},
+        {"name": "kernels", "params": [p for p in learned if p.ndim > 2]},
+    ]
+    return [group for group in groups if group["params"]]
+
+
+def _users(make: Callable[..., Any], groups: list[dict[str, Any]], recipe: Recipe) -> torch.optim.Optimizer:
+    """It is given the recipe's rate and weight decay, if it takes them and has not been given its own."""
+    wanted = inspect.signature(make).parameters.keys() - getattr(make, "keywords", {})
+    try:
+        made = make(groups, **{name: getattr(recipe, name) for name in ("lr", "weight_decay") if name in wanted})
+        if not isinstance(made, torch.optim.Optimizer):
+            raise TypeError(f"it gave a {type(made).__name__}")
+        inspect.signature(made.step).bind()
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            "recipe.optimizer must take groups of parameters, and give a torch optimiser whose step needs no closure: "
+            + first_line(error)
+        ) from None
+    return made
+
+
 class Optimiser(torch.optim.Optimizer):
     """SGD with Nesterov momentum, or Muon (Jordan et al., 2024: https://kellerjordan.github.io/posts/muon/).
 
     torch's own SGD reads its rate on the host, which would freeze the schedule in a CUDA graph.
     """
 
-    def __init__(self, network: nn.Module, recipe: Recipe) -> None:
-        learned = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    def __init__(self, network: nn.Module, recipe: Recipe, fused: bool = False) -> None:
         plain = {"lr": recipe.lr, "momentum": recipe.momentum, "weight_decay": recipe.weight_decay, "muon": False}
         muon = {"lr": recipe.muon_lr, "momentum": _MUON_MOMENTUM, "weight_decay": 0.0, "muon": True}
-        groups: list[dict[str, Any]] = [
-            {"name": "biases", "params": [p for p in learned if p.ndim <= 1], "weight_decay": 0.0},
-            {"name": "matrices", "params": [p for p in learned if p.ndim == 2]},
-            {"name": "kernels", "params": [p for p in learned if p.ndim > 2], **(muon if recipe.muon_lr else {})},
-        ]
-        super().__init__([group for group in groups if group["params"]], plain)
+        kernels = muon if recipe.muon_lr and recipe.optimizer != "sgd" else {}
+        super().__init__(
+            [group | kernels if group["name"] == "kernels" else group for group in _groups(network)], plain
+        )
+        self._fused = fused
 
     def step(self, closure: Callable[[], Any] | None = None, *, rate: Tensor | None = None) -> Any:
         """`rate` multiplies each group's `lr`. It is a tensor so that a recorded step can follow the schedule."""
@@ -46,6 +86,11 @@ class Optimiser(torch.optim.Optimizer):
             if not self.state[weight]:
                 self.state[weight]["velocity"] = torch.zeros_like(weight)
         velocities = [self.state[weight]["velocity"] for weight in weights]
+        if self._fused and not group["muon"]:
+            shared = {name: group[name] for name in ("weight_decay", "momentum")}
+            lr: Any = group["lr"] if rate is None else group["lr"] * rate
+            sgd(weights, steps, velocities, fused=True, lr=lr, dampening=0, nesterov=True, maximize=False, **shared)
+            return
         if group["weight_decay"]:
             torch._foreach_add_(steps, weights, alpha=group["weight_decay"])
         torch._foreach_mul_(velocities, group["momentum"])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from robustnets.data.dataset import Split
+from robustnets.data.seen import Provenance
 from robustnets.outputs import logits_in
 from robustnets.storage.checkpoints import read_network
 
 Status = Literal["ok", "diverged", "collapsed", "at chance"]
 
 # A training can blow up and stay finite. Either limit marks that, and a sound network is far below both.
-_DIVERGED_LOSS = 100  # nats: on average, the right class's probability underflows in float32
+DIVERGED_LOSS = 100  # nats: on average, the right class's probability underflows in float32
 _DIVERGED_SPAN = 1e6  # between an image's logits: float32 then resolves them only to a tenth of a nat
 _STANDARD_ERRORS = 3  # by which accuracy must beat always answering with the commonest class
 
@@ -26,6 +27,8 @@ class Trained:
     """What `train_network` measured. Accuracies are in [0, 1]."""
 
     status: Status
+    best_epoch: int | None = None
+    """With validation, the epoch whose weights were kept and measured, from 1; None if the last was kept regardless."""
     test_accuracy: float
     test_loss: float
     """Cross-entropy, in nats."""
@@ -33,7 +36,10 @@ class Trained:
     """On the training images that its resample left out of the bag; None if it saw them all."""
     train_images: int
     history: list[dict[str, float]]
-    """Each epoch's `train_loss` and `train_accuracy`, the course of its laws, and any scores of the guard."""
+    """Each epoch's `train_loss` and `train_accuracy`, the course of its laws, and any scores of the guard.
+    With validation, also `val_loss`, `val_accuracy` and, if the recipe has a radius, `val_robust_accuracy`."""
+    validation_rows: list[int] | None = field(default=None, repr=False)
+    """The training images that were held out for validation."""
     convergence: dict[str, float | bool]
     """Whether the rule of convergence was `met`, and the `training_error`, `loss_change` and `law_change` behind it."""
     init_seed: int
@@ -41,11 +47,13 @@ class Trained:
     parameters: int
     layers: dict[str, dict[str, float]]
     """Each weight matrix's or kernel's `std` and excess `kurtosis`, and its `initial_std`."""
+    provenance: Provenance = field(default_factory=dict, repr=False)
+    """Which pictures the weights have now been trained on. A record holds this apart from its result."""
 
     @property
     def recorded(self) -> dict[str, Any]:
         """As plain values, for a record."""
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        return {name: value for name, value in vars(self).items() if value is not None and name != "provenance"}
 
 
 def layer_moments(network: nn.Module) -> dict[str, dict[str, float]]:
@@ -77,16 +85,20 @@ def status_of(network: nn.Module, logits: Tensor, labels: Tensor) -> Status:
     """Whether a trained network diverged or stayed at chance, from its weights and its logits on the test set."""
     # A class that a network rules out, with a logit of minus infinity, is no sign of divergence.
     span = logits.amax(1) - logits.nan_to_num(neginf=math.inf).amin(1)
-    in_bounds = functional.cross_entropy(logits, labels) < _DIVERGED_LOSS and span.max() < _DIVERGED_SPAN
+    in_bounds = functional.cross_entropy(logits, labels) < DIVERGED_LOSS and span.max() < _DIVERGED_SPAN
     if not (in_bounds and all(tensor.isfinite().all() for tensor in network.state_dict().values())):
         return "diverged"
+    return "ok" if (logits.argmax(1) == labels).double().mean() > most_by_chance(labels) else "at chance"
+
+
+def most_by_chance(labels: Tensor) -> float:
+    """The accuracy on these labels that a network must exceed, to have learned more than the commonest class."""
     chance = labels.bincount().max().item() / len(labels)
-    needed = chance + _STANDARD_ERRORS * math.sqrt(chance * (1 - chance) / len(labels))
-    return "ok" if (logits.argmax(1) == labels).double().mean() > needed else "at chance"
+    return chance + _STANDARD_ERRORS * math.sqrt(chance * (1 - chance) / len(labels))
 
 
 def stored_status(result: Mapping[str, Any]) -> Status:
     """The status of a stored training."""
     # A record without a test loss was judged on finite weights alone, so its training loss must tell.
     last = {} if "test_loss" in result else (result.get("history") or [{}])[-1]
-    return "diverged" if last.get("train_loss", 0) > _DIVERGED_LOSS else result.get("status", "ok")
+    return "diverged" if last.get("train_loss", 0) > DIVERGED_LOSS else result.get("status", "ok")

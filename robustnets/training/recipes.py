@@ -1,14 +1,28 @@
 """How a network is trained. The defaults are `recipe=sgd`; the other presets are in conf/recipe."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from robustnets.composition import read_preset
+from robustnets.data.settings import Name
 from robustnets.errors import InputError
 from robustnets.evaluation.request import USUAL_EPS, Norm
 from robustnets.quantities import Checked, Count, Number, Share, Whole, parse_eps
+from robustnets.training.settings import (
+    Ascending,
+    ChosenOptimiser,
+    Epochs,
+    ExtraData,
+    Schedule,
+    Start,
+    Validation,
+    with_implied,
+)
+
+_STEP_FACTOR = 0.1  # at each milestone, as in Rice, Wong and Kolter, 2020: https://arxiv.org/abs/2002.11569
 
 Adversary = Literal["none", "fgsm", "pgd", "trades", "mart"]
 
@@ -22,16 +36,22 @@ class Recipe(Checked):
     """Passes over the training images."""
     batch_size: Annotated[Count, Field(ge=2)] = 128
     """Images in a step."""
+    optimizer: ChosenOptimiser = None
+    """Or a torch optimiser's class. `muon` is for the convolutions, with SGD for the rest. Unset, `muon_lr` decides."""
     lr: Annotated[Number, Field(gt=0)] = 0.1
-    """SGD's peak learning rate."""
+    """The peak learning rate. Choosing `adam` or `adamw` makes it 0.001, unless you set it."""
     muon_lr: Annotated[Number, Field(ge=0)] = 0.0
     """Above 0, the convolutions take Muon's steps at this peak rate instead."""
+    schedule: Schedule = "linear"
+    """How the rate falls after the warm-up: to zero, to a tenth at each milestone (`step`), or not at all."""
+    milestones: Annotated[list[Annotated[Number, Field(gt=0, lt=1)]], Ascending] = [0.5, 0.75]  # noqa: RUF012
+    """For `schedule=step`: the shares of the run at which the rate falls."""
     warmup: Annotated[Share, Field(lt=1)] = 0.2
-    """The share of the steps over which the rate rises linearly to its peak. It then falls linearly to zero."""
+    """The share of the steps over which the rate rises to its peak. Choosing `step` or `constant` makes it 0."""
     momentum: Annotated[Share, Field(gt=0, lt=1)] = 0.9
     """SGD's Nesterov momentum."""
     weight_decay: Annotated[Number, Field(ge=0)] = 0.0005
-    """SGD's weight decay, on kernels and matrices but not on biases or normalisation."""
+    """Weight decay, on kernels and matrices but not on biases or normalisation."""
     label_smoothing: Share = 0.0
     """The share of each label that is spread evenly over all classes."""
     shift: Annotated[Whole, Field(le=16)] = 2
@@ -58,6 +78,22 @@ class Recipe(Checked):
     """The standard deviation of Gaussian noise on the training images, as `certify` will add it."""
     objective: Callable[..., Any] | None = None
     """Your own objective, in place of `adversary`: (network, images, labels) -> (each image's loss, logits)."""
+    ema: Annotated[Share, Field(lt=1)] = 0.0
+    """Above 0, a moving average of the weights is validated and stored. This is its decay in a step, such as 0.995."""
+    validation: Validation = 0
+    """Training images held out and scored after each epoch: a share, a number, or `auto`, which is at most 1,000."""
+    keep: Literal["best", "last"] = "best"
+    """With validation, the epoch that is stored. The best is by robust accuracy, or by clean if there is no `eps`."""
+    keep_epochs: Epochs = None
+    """Also store the weights after these epochs, or `all`, under `out`/epochs. Epoch 0 is the initial weights."""
+    start: Start = None
+    """A checkpoint whose weights training starts from. For `train`, `checkpoint=FILE` means the same."""
+    start_key: Name | None = None
+    """Which network to start from, if that checkpoint holds several."""
+    extra_data: ExtraData = None
+    """More training images, such as generated ones: an .npz file, a folder of class folders, or a `Split`."""
+    extra_share: Annotated[Share, Field(gt=0, lt=1)] = 0.5
+    """The share of each batch that they fill. An epoch has as many steps as without them."""
 
     @classmethod
     def of(cls, recipe: "str | Recipe | Mapping[str, Any]", **changes: Any) -> Self:
@@ -67,7 +103,31 @@ class Recipe(Checked):
             raise InputError(f"an objective is never loaded by its name: pass objective={values['objective']}(...)")
         if isinstance(recipe, Recipe) and "eps" not in changes and recipe.eps == USUAL_EPS[recipe.norm]:
             values["eps"] = "auto"  # the usual radius follows a change of norm, as a preset's does
-        return cls.parse(values, "recipe")
+        own = () if isinstance(recipe, str) else recipe.model_fields_set if isinstance(recipe, Recipe) else recipe
+        return cls.parse(with_implied(values, {*own, *changes}), "recipe")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _implied(cls, values: Any) -> Any:
+        return with_implied(values, values) if isinstance(values, Mapping) else values
+
+    @model_validator(mode="after")
+    def _workable(self) -> Self:
+        needs = {
+            "milestones": (self.schedule == "step", "recipe.schedule=step"),
+            "start_key": (self.start is not None, "recipe.start"),
+            "extra_share": (self.extra_data is not None, "recipe.extra_data"),
+        }
+        for name, (is_met, need) in needs.items():
+            if not is_met and getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"recipe.{name} has no effect without {need}")
+        if isinstance(self.keep_epochs, list) and self.keep_epochs[-1] > self.epochs:
+            raise ValueError(f"recipe.keep_epochs names epoch {self.keep_epochs[-1]}, and recipe.epochs={self.epochs}")
+        if self.extra_data is not None and not 0 < round(self.extra_share * self.batch_size) < self.batch_size:
+            raise ValueError(
+                f"recipe.extra_share={self.extra_share:g} leaves one kind of image out of a batch of {self.batch_size}"
+            )
+        return self
 
     @field_validator("eps", mode="before")
     @classmethod
@@ -106,6 +166,14 @@ class Recipe(Checked):
         awp = 0 if adversary == "none" else self.awp
         return self.of(self, adversary=adversary, norm="linf", eps=eps, awp=awp, guard=True, objective=None)
 
-    def schedule(self, done: float) -> float:
+    def rate_at(self, done: float) -> float:
         """The rate's multiplier once the share `done` of the steps is taken."""
-        return done / self.warmup if done < self.warmup else max(0.0, 1 - done) / (1 - self.warmup)
+        if done < self.warmup:
+            return done / self.warmup
+        left = max(0.0, 1 - done) / (1 - self.warmup)
+        return {
+            "linear": left,
+            "cosine": (1 - math.cos(math.pi * left)) / 2,
+            "step": _STEP_FACTOR ** sum(done >= milestone for milestone in self.milestones),
+            "constant": 1.0,
+        }[self.schedule]

@@ -27,7 +27,10 @@ class VerifiedCheckpoints(CheckpointIO):
         content = Path(path).read_bytes()
         body, digest = content[:-_HASH_BYTES], content[-_HASH_BYTES:]
         if hashlib.sha256(body).digest() != digest:
-            raise InputError(f"{path} is damaged; delete it, and this replicate starts again")
+            raise InputError(
+                f"{path} is damaged; delete it, and this replicate starts again. (If it is a file of weights to "
+                "start from, give it as the recipe's `start` instead.)"
+            )
         return torch.load(io.BytesIO(body), map_location="cpu", weights_only=True)
 
     def remove_checkpoint(self, path: Any) -> None:

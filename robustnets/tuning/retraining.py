@@ -66,7 +66,7 @@ def train_further(
     options.setdefault("cuda_graph", bool(architecture_of(base)) and not draws.given_sources)
     learner = Members(network, laws, draws) if draws.changes else network
     trained = train_network(learner, data, settings.recipe_from(recipe), design=Design("retrained", 0, seed), **options)
-    seen.note(network, seen.provenance(data, earlier=base))
+    seen.note(network, trained.provenance)
     if settings.only_trains_longer:  # a defense must not look good beside a base that more training has spoilt
         device = device_of(network, torch.device("cpu"))
         before = own_copy(base).to(device)

@@ -55,7 +55,14 @@ class RetrainingSettings(EnsembleSettings):
         return not self.training_draws.changes and self.adversary is None
 
     def recipe_from(self, recipe: Recipe) -> Recipe:
-        changes = {"epochs": self.epochs, "lr": self.rate * recipe.lr, "muon_lr": self.rate * recipe.muon_lr}
+        """It starts from the base. A preset's `validation: auto` is for a whole training, not for a few more epochs."""
+        changes: dict[str, Any] = {
+            "epochs": self.epochs,
+            "lr": self.rate * recipe.lr,
+            "muon_lr": self.rate * recipe.muon_lr,
+        }
+        changes |= dict.fromkeys(("start", "start_key", "keep_epochs"))
+        changes |= {"validation": 0, "keep": "best"} if recipe.validation == "auto" else {}
         return (recipe.against(self.adversary, self.eps) if self.adversary else recipe).model_copy(update=changes)
 
     def control(self, *, replicate: bool) -> Self:
