@@ -4,3 +4,4 @@ epochs: 10
 adversary: fgsm
 eps: auto
 guard: true
+validation: auto

@@ -4,3 +4,4 @@ epochs: 10
 adversary: trades
 eps: auto
 pgd_steps: 10
+validation: auto
