@@ -44,12 +44,94 @@ def test_a_clear_image_gets_few_members_and_a_tie_gets_all():
         assert sum(rows) == 512 * members
 
 
-@pytest.mark.parametrize("options", [{}, {"padding": 1}, {"ceil_mode": True}, {"stride": 1}, {"dilation": 2}])
-def test_pooling_is_torchs(options):
-    inputs = torch.randn(32, 16, 33, 35)
-    with Substitution({}, 32, rescale=False, for_gradients=False):
-        pooled = nn.MaxPool2d(2, **options)(inputs)
-    assert torch.equal(pooled, functional.max_pool2d(inputs, 2, **options))
+@pytest.mark.parametrize(
+    "layer",
+    [
+        *(nn.MaxPool2d(2, **one) for one in ({}, {"padding": 1}, {"ceil_mode": True}, {"stride": 1}, {"dilation": 2})),
+        nn.MaxPool2d((3, 2), (2, 3)),
+        nn.AvgPool2d(2),
+        *(nn.AvgPool2d((3, 2), 2, 1, *one) for one in ([], [True], [False, False], [False, True, 5])),
+    ],
+)
+def test_pooling_and_its_gradient_are_torchs(layer):
+    inputs = torch.randn(32, 33, 35, 16).permute(0, 3, 1, 2)
+    few = inputs[:4].requires_grad_()
+    with Substitution({}, 32, rescale=False, for_gradients=True):
+        pooled, with_gradient = layer(inputs), layer(few)
+    exact = {"rtol": 0, "atol": 0} if isinstance(layer, nn.MaxPool2d) else {}
+    torch.testing.assert_close(pooled, layer(inputs), **exact)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), few) for y in (with_gradient, layer(few))))
+
+
+class Around(nn.Module):
+    """A convolution that `how` runs, and a linear layer after it."""
+
+    def __init__(self, how=lambda layer, images: layer(images), **geometry):
+        super().__init__()
+        self.layer, self.how = nn.Conv2d(4, 6, **{"kernel_size": (3, 2)} | geometry), how
+        self.head = nn.Linear(how(self.layer, torch.zeros(1, 4, 7, 6)).numel(), 3)
+
+    def forward(self, images):
+        return self.head(self.how(self.layer, images).relu().reshape(len(images), -1))
+
+
+def twice(layer, images):
+    return layer(images) + layer(images.flip(2))
+
+
+def with_two_strides(layer, images):
+    return layer(images)[..., ::2, ::2] + functional.conv2d(images, layer.weight, stride=2)
+
+
+@pytest.mark.parametrize(
+    ("model", "scope", "options"),
+    [
+        (Around, "layer", {}),
+        (Around, "filter", {"biases": True}),
+        (Around, "weight", {"members": 150}),
+        (lambda: Around(stride=(2, 1), padding=(1, 2), dilation=2, bias=False), "layer", {}),
+        (lambda: Around(padding=1, padding_mode="reflect"), "layer", {}),
+        (lambda: Around(kernel_size=3, padding="same"), "layer", {}),
+        (lambda: Around(groups=2), "layer", {}),
+        (lambda: Around(lambda layer, images: layer(images.mul_(2))), "layer", {}),
+        (lambda: Around(lambda layer, images: layer(images.contiguous()).view(len(images), -1)), "layer", {}),
+        (lambda: Around(lambda layer, images: torch.cat([layer(one) for one in images.split(2)])), "layer", {}),
+        (lambda: Around(lambda layer, images: layer(images + torch.randn(images.shape))), "layer", {}),
+        (lambda: Around(twice), "layer", {}),
+        (lambda: Around(with_two_strides), "layer", {}),
+        (lambda: nn.Sequential(nn.Conv2d(4, 4, 1), Around()), "layer", {"layers": [2]}),
+        (lambda: nn.Sequential(nn.Conv2d(4, 4, 1), Around()), "layer", {"layers": 2}),
+    ],
+)
+def test_sharing_the_undrawn_part_changes_no_output(model, scope, options):
+    """Nothing is shared in a pass that may need gradients: there, each member convolves with its whole weights."""
+    base, images = model(), torch.rand(5, 4, 7, 6)
+    others = [{name: torch.randn_like(one) for name, one in base.named_parameters()} for _ in range(2)]
+    laws = rn.fit_laws(others, scope, "normal", reference=None if scope == "layer" else base)
+    defended = rn.RandomEnsemble(base, laws, **{"fraction": 0.2, "members": 3} | options)
+    defended(images)
+
+    def answer(gradients):
+        torch.manual_seed(0)
+        with torch.set_grad_enabled(gradients):
+            return defended.with_seed(0)(images)
+
+    torch.testing.assert_close(answer(False), answer(True))
+    defended.base.state_dict()[next(iter(laws))].mul_(2)
+    torch.testing.assert_close(answer(False), answer(True))
+
+
+@torch.no_grad()
+def test_an_undrawn_part_that_is_kept_over_rounds_belongs_to_its_image(base, laws, digits, monkeypatch):
+    monkeypatch.setattr("robustnets.defense.undrawn._MOST_KEPT", 500_000)
+    monkeypatch.setattr("robustnets.defense.workload._FEWEST_WORTHS", 1)
+    monkeypatch.setattr("robustnets.defense.workload._CACHED", 1)
+    defended, images = rn.RandomEnsemble(base, laws, fraction=0.1, members=20), digits.test.images[:40] / 255
+    with torch.enable_grad():
+        unshared = defended.with_seed(0)(images)
+    torch.testing.assert_close(defended.with_seed(0)(images), unshared, atol=1e-4, rtol=1e-4)
+    with torch.inference_mode():
+        assert torch.equal(defended.with_seed(0).predict(images), unshared.argmax(1))
 
 
 def test_serving_follows_weights_that_are_loaded_later():

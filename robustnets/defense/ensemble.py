@@ -6,6 +6,7 @@ import math
 import random
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import safetensors.torch
@@ -13,15 +14,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from robustnets.defense.sampler import Sampler, select
+from robustnets.defense.calls import groups, rows_of
+from robustnets.defense.sampler import Sampler
 from robustnets.defense.settings import EnsembleSettings
 from robustnets.defense.sites import own_copy
 from robustnets.defense.sources import Source
 from robustnets.defense.sources.stored import describe, restore
 from robustnets.defense.stopping import next_look, settled
+from robustnets.defense.workload import Workload, workload_of
 from robustnets.distribution.laws import Law, Laws
-from robustnets.errors import InputError, first_line
-from robustnets.hardware import layout_for, rows_per_call, rows_worth_a_call
+from robustnets.errors import InputError
+from robustnets.hardware import rows_per_call
 from robustnets.outputs import logits_in
 from robustnets.quantities import takes
 from robustnets.seeds import derive_seed
@@ -30,7 +33,6 @@ Ask = Callable[[range, Tensor], Tensor]
 """From some members and the rows of some images to their logits, (members, rows, classes)."""
 
 _DRAWN_AT_ONCE = 2**16  # numbers, for each image that a call of the base may take
-_LARGEST_CALL = 1.5  # batches; serving the CNN takes up to a tenth longer with 2, and 2% longer with 1
 _LOGITS_KEPT = 100  # counted with a member's draws, so that many members with tiny draws also stay within memory
 _OVERSHOOT = 0.1  # beyond [0, 1]: room for bicubic resizing and unclipped perturbations, none for normalised images
 _TWISTER_WORDS = slice(24, 24 + 624 * 8)  # the bytes of a CPU generator's state that hold its 624 words
@@ -87,7 +89,7 @@ class RandomEnsemble(nn.Module):
         self._configure(laws or {}, checked)
         self._stream = None if seed is None else random.Random(derive_seed(seed))
         self._fixed: list[int] = []
-        self._layouts: dict[tuple[torch.Size, torch.dtype], torch.memory_format] = {}
+        self._workloads: dict[tuple[torch.Size, torch.dtype, torch.device], Workload] = {}
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -112,27 +114,15 @@ class RandomEnsemble(nn.Module):
         require_pixels(images)
         if not len(images):
             return self(images).argmax(1)
-        answers = []
-        for ask, rows in self._parts(images):
-            labels, seen, logits = torch.empty_like(rows), 0, None
-            while True:
-                until = next_look(seen, self.members, math.ceil(rows_worth_a_call(images) / len(rows)))
-                more = ask(range(seen, until), rows)
-                logits, seen = more if logits is None else torch.cat([logits, more]), until
-                if seen == self.members:
-                    labels[rows] = self._combined(logits).argmax(1)
-                    break
-                labels[rows], sure = settled(logits, self.members)
-                if not len(unsure := (~sure).nonzero()[:, 0]):
-                    break
-                rows, logits = rows[unsure], logits[:, unsure]
-            answers.append(labels)
-        return torch.cat(answers)
+        worth = self._workload(images).worth_a_call
+        return torch.cat([self._settled_labels(ask, rows, worth) for ask, rows in self._parts(images)])
 
     def member(self, images: Tensor) -> Tensor:
         """(N, classes): the logits of one member, drawn afresh for each image. Differentiable."""
-        if not len(images := self._prepared(images)):
+        _require_floats(images)
+        if not len(images):
             return logits_in(self.base(images))
+        images = images.contiguous(memory_format=self._workload(images).layout)
         if self._fixed:
             return self._run_fixed(images, (self._stream or random.SystemRandom()).getrandbits(63) % self.members)
         return self._sampler.run(
@@ -207,45 +197,42 @@ class RandomEnsemble(nn.Module):
         shares = (votes + (log_mean.detach().exp() + 1e-3) / 1000).log().log_softmax(1)
         return shares + (log_mean - log_mean.detach())
 
+    def _settled_labels(self, ask: Ask, rows: Tensor, worth: int) -> Tensor:
+        """Members run in rounds, each on the images that are still open, and on at least `worth` rows."""
+        labels, seen, logits, vote = torch.empty_like(rows), 0, None, self.combine == "vote"
+        while True:
+            until = next_look(seen, self.members, math.ceil(worth / len(rows)))
+            more = ask(range(seen, until), rows).mT  # with the images last, the stopping rule is several times faster
+            logits, seen = more.contiguous() if logits is None else torch.cat([logits, more]), until
+            if seen == self.members:
+                totals = self._combined(logits.mT).T if vote else logits.softmax(1).sum(0)
+                return labels.index_copy_(0, rows, totals.argmax(0))
+            labels[rows], sure = settled(logits, self.members, vote)
+            if not len(unsure := (~sure).nonzero()[:, 0]):
+                return labels
+            rows, logits = rows[unsure], logits.gather(2, unsure.expand(*logits.shape[:2], -1))
+
     def _parts(self, images: Tensor) -> Iterator[tuple[Ask, Tensor]]:
         """The images, some at a time. All their members are drawn first, so a draw is the same whichever are run."""
-        images = self._prepared(images)
-        size = batch = rows_per_call(images)
-        if not self._fixed:
-            each = self.members * (self._sampler.size(self.base, images) + _LOGITS_KEPT)
-            size = max(1, min(8 * batch, _DRAWN_AT_ONCE * batch // each))
-        for part in images.split(size):
-            yield self._asker(part, batch), torch.arange(len(part), device=part.device)
-
-    def _asker(self, images: Tensor, batch: int) -> Ask:
-        if self._fixed:
-            return lambda members, rows: torch.stack([self._run_fixed(images[rows], one) for one in members]).float()
-        draws = self._sampler.sample(self.base, images, self.members * len(images), self._generator(images))
-
-        def run(picks: Tensor) -> Tensor:
-            return self._sampler.run(self.base, images[picks % len(images)], select(draws, picks))
-
-        def ask(members: range, rows: Tensor) -> Tensor:
-            firsts = torch.arange(members.start, members.stop, device=rows.device)[:, None] * len(images)
-            picks = (firsts + rows).flatten()
-            calls = math.ceil(len(picks) / (_LARGEST_CALL * batch))  # few and even, as each has a fixed cost
-            return torch.cat(list(map(run, picks.tensor_split(calls)))).float().view(len(members), len(rows), -1)
-
-        return ask
-
-    def _prepared(self, images: Tensor) -> Tensor:
         _require_floats(images)
-        if not len(images):
-            return images
-        if (kind := (images.shape[1:], images.dtype)) not in self._layouts:
-            try:
-                with torch.no_grad():
-                    self.base(images[:1].clone(memory_format=torch.contiguous_format))
-            except (RuntimeError, ValueError) as error:
-                given = f"a batch of shape {tuple(images.shape)} and {images.dtype}"
-                raise InputError(f"the defense's base cannot take {given}: {first_line(error)}") from error
-            self._layouts[kind] = layout_for(self.base, images[:1]) if images.ndim == 4 else torch.contiguous_format
-        return images.contiguous(memory_format=self._layouts[kind])
+        work, batch = self._workload(images), rows_per_call(images)
+        if self._fixed:
+            for part in images.contiguous(memory_format=work.layout).split(work.per_call):
+                yield partial(self._ask_fixed, part), torch.arange(len(part), device=part.device)
+            return
+        each = self.members * (self._sampler.size(self.base, images) + _LOGITS_KEPT)
+        size = max(1, min(8 * batch, _DRAWN_AT_ONCE * batch // each))  # a seed's members depend on it, so it must stay
+        for part in images.split(size):
+            for group in groups(self._sampler, self.base, part, self.members, self._generator(part), work):
+                yield group.logits, torch.arange(len(group.images), device=part.device)
+
+    def _ask_fixed(self, images: Tensor, members: range, rows: Tensor) -> Tensor:
+        return torch.stack([self._run_fixed(rows_of(images, rows), member) for member in members]).float()
+
+    def _workload(self, images: Tensor) -> Workload:
+        if (kind := (images.shape[1:], images.dtype, images.device)) not in self._workloads:
+            self._workloads[kind] = workload_of(self.base, images)
+        return self._workloads[kind]
 
     def _generator(self, images: Tensor) -> torch.Generator:
         """A new one for each pass: nothing is shared between threads, or inherited by a forked process."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +12,14 @@ from robustnets.defense.sites import OUT_OF_REACH, first_convolutions
 from robustnets.defense.sources import InputNoise, Mirror, RedrawnWeights, Shift, Site, Source, WeightNoise
 from robustnets.defense.sources.protocol import Draw, check_behaviour, parts
 from robustnets.defense.substitution import RegroupedBatchError, Substitution
+from robustnets.defense.undrawn import SparseDraw, Undrawn
 from robustnets.distribution.laws import Law
 from robustnets.errors import InputError
 from robustnets.outputs import logits_in
 from robustnets.storage.contents import plain_name
 
 _IMAGE = ""  # in place of a parameter's name
+_SPARSE = 0.25  # of a layer's weights; with more of them redrawn, adding their changes is no faster than convolving
 
 
 def sources_of(settings: DrawSettings) -> list[Source]:
@@ -54,21 +57,37 @@ class Sampler:
             draws.append(_mapped(draw, lambda part: part.to(images.device)))
         return draws
 
-    def run(self, network: nn.Module, images: Tensor, draws: Sequence[Draw]) -> Tensor:
-        """The logits, with a member for each image or one for all."""
+    def run(
+        self, network: nn.Module, images: Tensor, draws: Sequence[Draw], shared: tuple[Undrawn, Tensor] | None = None
+    ) -> Tensor:
+        """The logits, with a member for each image or one for all.
+
+        `shared` is the undrawn part of the layer `sparse_site`, and which of its images each of these is.
+        """
         steps = list(zip(self._steps or [], draws, strict=True))
         if on_images := [(source, draw) for (source, name), draw in reversed(steps) if name == _IMAGE]:
             seen = images.contiguous()  # in which sources are fastest, and may use `.view`
             for source, draw in on_images:
                 seen = source.apply(seen, _mapped(draw, lambda part: part.expand(len(images), *part.shape[1:])))
             images = torch.empty_like(images).copy_(seen)
-        drawn: dict[str, Tensor] = {}
+        drawn: dict[str, Any] = {}
         for (source, name), draw in steps:
-            if name != _IMAGE:
+            if shared and name == shared[0].name:
+                drawn[name] = SparseDraw(*shared, cast(RedrawnWeights, source), cast(tuple[Tensor, Tensor], draw))
+            elif name != _IMAGE:
                 parameter = _parameter(network, name).contiguous()
                 values = drawn.get(name, parameter.expand(len(parts(draw)[0]), *parameter.shape))
                 drawn[name] = source.apply(values, draw).to(parameter.dtype)
         return self._substituted(network, images, drawn)
+
+    @property
+    def sparse_site(self) -> str | None:
+        """The first drawn weights, if a member changes few of them and nothing before them. Known after `sample`."""
+        if not self._steps or self.settings.rescale:
+            return None
+        (source, first), *later = self._steps
+        few = type(source) is RedrawnWeights and source.fraction <= _SPARSE
+        return first if few and not any(name in (first, _IMAGE) for _, name in later) else None
 
     def size(self, network: nn.Module, images: Tensor) -> int:
         """How many numbers one member's draws hold."""
@@ -80,11 +99,11 @@ class Sampler:
     def _site(self, name: str, network: nn.Module, images: Tensor) -> Site:
         return Site(plain_name(name), images[0].detach() if name == _IMAGE else _parameter(network, name), self.laws)
 
-    def _substituted(self, network: nn.Module, images: Tensor, drawn: Mapping[str, Tensor]) -> Tensor:
+    def _substituted(self, network: nn.Module, images: Tensor, drawn: Mapping[str, Tensor | SparseDraw]) -> Tensor:
         names = {id(_parameter(network, name)): name for name in drawn}
         for_gradients = torch.is_grad_enabled() and (images.requires_grad or network.training)
         by_id = {key: drawn[name] for key, name in names.items()}
-        substitution = Substitution(by_id, len(images), self.settings.rescale, for_gradients)
+        substitution = Substitution(by_id, len(images), self.settings.rescale, for_gradients, exact=network.training)
         try:
             with substitution:
                 logits = logits_in(network(images))
@@ -93,7 +112,11 @@ class Sampler:
                 raise
             if network.training:
                 raise InputError("a model that splits or stacks its batch cannot train with drawn weights") from None
-            alone = [{name: rows[row % len(rows)][None] for name, rows in drawn.items()} for row in range(len(images))]
+            whole = {
+                name: one.written_into(_parameter(network, name)) if isinstance(one, SparseDraw) else one
+                for name, one in drawn.items()
+            }
+            alone = [{name: rows[row % len(rows)][None] for name, rows in whole.items()} for row in range(len(images))]
             return torch.cat([self._substituted(network, x[None], own) for x, own in zip(images, alone, strict=True)])
         if substitution.unused:
             raise InputError(

@@ -1,26 +1,71 @@
-"""When more members would no longer change an image's answer."""
+"""When more members would no longer change an image's answer.
 
+The members that have run are a sample of those that were drawn. An image is settled once its leading class is ahead
+of every other by several standard errors of that sample. The constants were set on clean and barely fooled tuning
+images. An image's rule never reads another image, so nobody can loosen it by what they send beside it.
+"""
+
+import math
+
+import torch
 from torch import Tensor
 
-# A lead must exceed its standard error so many times, and by so many logits more, as a few members can agree by
-# luck. The second of each pair fades as members come in. They were set on clean and barely fooled tuning images.
-_ERRORS = (2.6, 0.5)
-_LOGITS = (0.6, 1.5)
+# So many members are judged by their shares of the answer, which is what the ensemble adds up. Fewer are judged by
+# their logits, as confident members all give a share near 1, which hides how much they differ.
+_ENOUGH_FOR_SHARES = 8
+# Each is (a, b) in a + b / members so far, as a few members can agree by luck. A lead must exceed:
+_LOGIT_ERRORS = (3.0, 0.5)  # so many standard errors,
+_LOGIT_SLACK = (0.6, 1.5)  # with so many logits added to the spread;
+_SHARE_ERRORS = (2.7, 8.0)  # or so many standard errors,
+_SHARE_SLACK = (0.0, 7.0)  # with so many times the square of the leader's share added to the variance.
+_POOLING = 0.3  # the weight of all classes' variance in that of one lead, which alone is a poor estimate
 
 
 def next_look(seen: int, members: int, least: int) -> int:
     """After how many members to ask again, given that at `least` so many more are worth a call."""
-    until = max(2, seen + least, round(1.6 * seen))
-    return until if until < 0.75 * members else members
+    until = seen + max(2, least, min(seen // 2, members // 10))
+    return until if until + least <= members else members
 
 
-def settled(logits: Tensor, members: int) -> tuple[Tensor, Tensor]:
-    """From the first few members' logits (seen, N, classes): each leading class, and whether it will stay so."""
-    seen = len(logits)
-    mean = logits.mean(0)
-    best, leader = mean.max(1, keepdim=True)
-    variances = (logits.gather(2, leader.expand(seen, -1, 1)) - logits).var(0)
-    spread = variances.lerp(variances.mean(1, keepdim=True), 0.3).sqrt()  # one lead's alone is a poor estimate
-    errors, slack = (lasting + fading / (seen - 1) for lasting, fading in (_ERRORS, _LOGITS))
-    behind = best - mean > (1 / seen - 1 / members) ** 0.5 * (errors * spread + slack)
-    return leader[:, 0], behind.sum(1) == mean.shape[1] - 1
+def settled(logits: Tensor, members: int, vote: bool) -> tuple[Tensor, Tensor]:
+    """From the first few members' logits (seen, classes, N): each leading class, and whether it will stay so."""
+    if len(logits) < _ENOUGH_FOR_SHARES:
+        return _by_logits(logits, members)
+    if not vote:
+        return _by_shares(logits.softmax(1), members)
+    # Votes alone hide how narrowly each was cast, and logits alone that one member can outweigh several.
+    votes = torch.zeros_like(logits).scatter_(1, logits.max(1, keepdim=True).indices, 1)
+    (leader, sure), (other, also) = _by_shares(votes, members), _by_logits(logits, members)
+    return leader, sure & also & (leader == other)
+
+
+def _by_logits(logits: Tensor, members: int) -> tuple[Tensor, Tensor]:
+    seen, (_, leader, leads, variances) = len(logits), _leads(logits)
+    errors, slack = (a + b / (seen - 1) for a, b in (_LOGIT_ERRORS, _LOGIT_SLACK))
+    spread = variances.lerp(variances.mean(0), _POOLING).sqrt()
+    return leader, _ahead_of_all(leads, _error(seen, members) * (errors * spread + slack))
+
+
+def _by_shares(shares: Tensor, members: int) -> tuple[Tensor, Tensor]:
+    seen, (best, leader, leads, variances) = len(shares), _leads(shares)
+    errors, slack = (a + b / seen for a, b in (_SHARE_ERRORS, _SHARE_SLACK))
+    needed = _error(seen, members) * (errors**2 * variances + slack * best.square()).sqrt()
+    return leader, _ahead_of_all(leads, needed.clamp(max=(members - seen) / seen))  # no members could undo more
+
+
+def _error(seen: int, members: int) -> float:
+    """The standard error of a mean of `seen` out of `members`, for a spread of 1."""
+    return math.sqrt(1 / seen - 1 / members)
+
+
+def _ahead_of_all(leads: Tensor, needed: Tensor) -> Tensor:
+    return (leads > needed).sum(0) == len(leads) - 1
+
+
+def _leads(scores: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The highest mean score and its class, (N,); the mean and variance of its lead over each class, (classes, N)."""
+    mean = scores.mean(0)
+    best, leader = mean.max(0)
+    deviations = scores - mean
+    apart = deviations.sub_(deviations.gather(1, leader.expand(len(scores), 1, -1)))
+    return best, leader, best - mean, apart.square_().sum(0) / (len(scores) - 1)  # `var` takes ten times as long

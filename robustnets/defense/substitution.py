@@ -10,10 +10,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from robustnets.defense.convolution import per_image_convolution
+from robustnets.defense.rewrites import REWRITES, rewritten
 from robustnets.defense.sites import CONVOLUTIONS
+from robustnets.defense.undrawn import SparseDraw
 from robustnets.errors import InputError
-
-_WORTH_HALVING = 2**19  # values; on fewer, one call beats several
 
 
 class RegroupedBatchError(Exception):
@@ -24,12 +24,20 @@ class Substitution(TorchFunctionMode):
     """Inside this block, and in this thread only, convolutions and BatchNorm get drawn parameters.
 
     `drawn` has, by a parameter's id, its value for each of the `rows` images, or one value for all. With
-    `for_gradients`, a backward pass may follow.
+    `for_gradients`, a backward pass may follow. With `exact`, every other layer runs just as torch has it.
     """
 
-    def __init__(self, drawn: Mapping[int, Tensor], rows: int, rescale: bool, for_gradients: bool) -> None:
+    def __init__(
+        self,
+        drawn: Mapping[int, Tensor | SparseDraw],
+        rows: int,
+        rescale: bool,
+        for_gradients: bool,
+        exact: bool = False,
+    ) -> None:
         super().__init__()
         self._drawn, self._rows, self._rescale, self._for_gradients = drawn, rows, rescale, for_gradients
+        self._rewrites = {} if exact else REWRITES
         self.unused = set(drawn)
         """The ids of the parameters whose draw has not taken effect."""
 
@@ -37,14 +45,13 @@ class Substitution(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in CONVOLUTIONS:
             return self._convolve(func, *args, **kwargs)
-        if func is functional.max_pool2d and _is_plain_halving(*args, **kwargs):
-            return _halved(args[0])
-        result = func(*args, **kwargs)
+        if not (args and func in self._rewrites) or (result := rewritten(func, *args, **kwargs)) is None:
+            result = func(*args, **kwargs)
         if func is functional.batch_norm and id(bias := kwargs["bias"]) in self._drawn:
             return _with_bias(result, self._take(bias, result) - bias)
         return result
 
-    def _take(self, parameter: Tensor, inputs: Tensor) -> Tensor:
+    def _take(self, parameter: Tensor, inputs: Tensor) -> Any:
         if self._rows > 1 and len(inputs) != self._rows:
             raise RegroupedBatchError(self)
         if self._for_gradients and _is_checkpointed():
@@ -69,7 +76,12 @@ class Substitution(TorchFunctionMode):
             return func(input, weight, bias, *args, **kwargs)
         if input.ndim < weight.ndim:  # one image, with no batch axis
             return self._convolve(func, input[None], weight, bias, *args, **kwargs)[0]
-        if len(weights := self._take(weight, input)) == 1:
+        if isinstance(weights := self._take(weight, input), SparseDraw):
+            own_bias = None if id(bias) in self._drawn else bias
+            if (outputs := weights.convolve(input, weight, own_bias, *args, **kwargs)) is not None:
+                return outputs if bias is None or own_bias is bias else _with_bias(outputs, self._take(bias, input))
+            weights = weights.written_into(weight)
+        if len(weights) == 1:
             outputs = func(input, weights[0], None, *args, **kwargs)
         else:
             outputs = per_image_convolution(func, input, weights, *args, **kwargs)
@@ -83,23 +95,6 @@ class Substitution(TorchFunctionMode):
 def _is_checkpointed() -> bool:
     """Whether `torch.utils.checkpoint` is among the callers. Torch has no public way to ask."""
     return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in traceback.walk_stack(None))
-
-
-def _is_plain_halving(inputs: Tensor, kernel_size: Any, stride: Any = None, *rest: Any, **options: Any) -> bool:
-    plain = not (rest or options.get("padding") or options.get("ceil_mode")) and options.get("dilation", 1) == 1
-    return (
-        plain
-        and kernel_size == 2
-        and stride in (2, None)
-        and not inputs.requires_grad
-        and inputs.numel() > _WORTH_HALVING
-    )
-
-
-def _halved(inputs: Tensor) -> Tensor:
-    """2x2 max-pooling without the indices that torch always computes, which saves up to a tenth of serving."""
-    rows = torch.maximum(inputs[..., :-1:2, :], inputs[..., 1::2, :])
-    return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
 
 
 def _with_bias(outputs: Tensor, biases: Tensor) -> Tensor:

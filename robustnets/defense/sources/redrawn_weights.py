@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,6 +51,15 @@ def choose(units: int, chosen: int, count: int, generator: torch.Generator) -> T
         return torch.rand(count, units, generator=generator, device=device).topk(chosen, sorted=False).indices
     # The first distinct ones of a few tries. With a key for every unit, serving takes up to three times as long.
     tried = torch.randint(units, (count, tries), generator=generator, device=device)
-    ordered, order = tried.sort(stable=True)
+    ordered, order = _stably_sorted(tried)
     order[:, 1:] += tries * (ordered[:, 1:] == ordered[:, :-1])
-    return ordered.gather(1, order.topk(chosen, largest=False, sorted=False).indices)
+    return torch.as_tensor(ordered).gather(1, torch.as_tensor(order).topk(chosen, largest=False, sorted=False).indices)
+
+
+def _stably_sorted(rows: Tensor) -> tuple[Any, Any]:
+    """Each row's values in order, and their places. On a CPU they are NumPy's, which sorts twenty times as fast."""
+    if not rows.is_cpu or torch._C._are_functorch_transforms_active():  # whose tensors NumPy cannot read
+        return rows.sort(stable=True)
+    bits = rows.shape[1].bit_length()
+    keys = np.sort((rows.numpy() << bits) + np.arange(rows.shape[1]))
+    return keys >> bits, keys & (2**bits - 1)

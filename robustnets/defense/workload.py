@@ -1,0 +1,91 @@
+"""How much work an image is for a network, and so how many to give it at once.
+
+All is counted and nothing is timed, so the same seed always gives the same calls.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from robustnets.defense.sites import CONVOLUTIONS
+from robustnets.errors import InputError, first_line
+from robustnets.hardware import layout_for, rows_per_call, rows_worth_a_call
+
+# What each costs on a CPU, in the time of a multiplication inside a convolution.
+_CALL = 30_000_000  # our own part of a call: selecting draws, and asking whether the answers are settled
+_LAYER = 3_000_000  # starting a layer
+_WEIGHT = 70  # each call lays the weights out anew
+_ACTIVATION = 40  # the normalisation and nonlinearity that follow a layer
+_MOST_WORTH = 64  # images; a network that seems lighter still may do its work out of sight
+_FEWEST_WORTHS = 8  # in a call, so that its fixed cost is a small part of it
+_CACHED = 3 * 2**20  # activations of one layer that stay in a CPU's cache
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A convolution's sizes, for one image."""
+
+    patch: int
+    """The inputs that one filter reads at one position."""
+    filters: int
+    positions: int
+    channels_last: bool
+    """Whether its outputs are."""
+    first: bool
+
+
+@dataclass(frozen=True)
+class Workload:
+    layout: torch.memory_format
+    """Of the images."""
+    per_call: int
+    """Images to give the network at once."""
+    worth_a_call: int
+    """So many images take about as long as the call itself does."""
+    layers: dict[str, Layer]
+    """The two-dimensional convolutions, by the names of their weights."""
+
+
+@torch.no_grad()
+def workload_of(network: nn.Module, images: Tensor) -> Workload:
+    """For images of this shape, type and device. It refuses those that the network cannot take."""
+    try:
+        network(images[:1].clone(memory_format=torch.contiguous_format))
+    except (RuntimeError, ValueError) as error:
+        given = f"a batch of shape {tuple(images.shape)} and {images.dtype}"
+        raise InputError(f"the defense's base cannot take {given}: {first_line(error)}") from error
+    layout = layout_for(network, images[:1]) if images.ndim == 4 else torch.contiguous_format
+    with torch.random.fork_rng([]), _Count(network) as count:
+        network(images[:1].clone(memory_format=layout))
+    if images.device.type != "cpu" or not count.per_image:
+        return Workload(layout, rows_per_call(images), rows_worth_a_call(images), {})
+    worth = min(max(1, round(count.per_call / count.per_image)), _MOST_WORTH)
+    per_call = max(_FEWEST_WORTHS * worth, _CACHED // count.widest)
+    return Workload(layout, min(per_call, 4 * rows_per_call(images)), worth, count.layers)
+
+
+class _Count(TorchFunctionMode):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self._names = {id(parameter): name for name, parameter in network.named_parameters()}
+        self.per_call, self.per_image, self.widest = _CALL, 0, 1
+        self.layers: dict[str, Layer] = {}
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        outputs = func(*args, **(kwargs := kwargs or {}))
+        if (func in CONVOLUTIONS or func is functional.linear) and outputs.numel():
+            weight = args[1] if len(args) > 1 else kwargs["weight"]
+            patch = weight.shape[1:].numel()
+            if func is torch.conv2d and outputs.ndim == 4 and id(weight) in self._names:
+                last = outputs.is_contiguous(memory_format=torch.channels_last)
+                layer = Layer(patch, len(weight), outputs.shape[2:].numel(), last, first=not self.per_image)
+                self.layers.setdefault(self._names[id(weight)], layer)
+            self.per_call += _LAYER + _WEIGHT * weight.numel()
+            self.per_image += outputs.numel() * (patch + _ACTIVATION)
+            self.widest = max(self.widest, outputs.numel())
+        return outputs
