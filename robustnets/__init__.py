@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from robustnets.study.api import plan as plan
     from robustnets.study.api import report as report
     from robustnets.study.api import run_study as run_study
+    from robustnets.study.api import table as table
     from robustnets.study.api import train as train
     from robustnets.training.designs import load_resample as load_resample
     from robustnets.training.fit import train_network as train_network
@@ -90,6 +91,7 @@ _HOMES = {
     "run_study": "study.api",
     "save_defense": "defense.files",
     "score": "evaluation.evaluate",
+    "table": "study.api",
     "train": "study.api",
     "train_network": "training.fit",
     "tune": "tuning.api",

@@ -35,8 +35,10 @@ def parse_eps(value: object, norm: str) -> float:
 
 
 def format_eps(eps: float) -> str:
+    """As people write it: 0.031 and 0.5 as they are, and grey levels as 8/255 or 0.5/255."""
     levels = eps * 255
-    return f"{levels:.0f}/255" if 0 < levels < 255 and abs(levels - round(levels)) < 1e-6 else f"{eps:.4g}"
+    is_levels = round(eps, 6) != eps and levels > 1e-3 and abs(levels - round(levels, 3)) < 1e-9
+    return f"{levels:g}/255" if is_levels else f"{eps:.6g}"
 
 
 def _no_bool(value: object) -> object:

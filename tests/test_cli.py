@@ -238,7 +238,7 @@ def test_a_failed_base_is_named(cli):
 )
 def test_a_settings_file_as_people_save_it(cli, tmp_path, monkeypatch, content):
     seen = []
-    monkeypatch.setattr("robustnets.cli.verbs.run", lambda job: seen.append(job.settings))
+    monkeypatch.setattr("robustnets.cli.verbs.run", lambda job, _: seen.append(job.settings))
     (tmp_path / "mine.yaml").write_bytes(content)
     cli("train --settings mine.yaml seed=4")
     assert (seen[0].model.name, seen[0].recipe.lr, seen[0].attack.eps, seen[0].seed) == ("vgg16", 0.01, 2 / 255, 4)

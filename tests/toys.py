@@ -75,3 +75,13 @@ class OwnNet(nn.Module):
 
 def constant_laws(model, value):
     return rn.fit_laws([{name: torch.full_like(tensor, value) for name, tensor in model.named_parameters()}])
+
+
+def linear():
+    return nn.Sequential(nn.AdaptiveAvgPool2d(8), nn.Flatten(), nn.Linear(192, 10))
+
+
+def small_digits():
+    whole = rn.load_dataset("digits")
+    splits = (rn.Split(split.images[..., 2::4, 2::4], split.labels) for split in (whole.train, whole.test))
+    return rn.Dataset("small", *splits, whole.classes)

@@ -25,5 +25,5 @@ def plain_failures() -> Iterator[None]:
         print(f"robustnets: {place}{error.strerror or error}", file=sys.stderr)
         raise SystemExit(1) from None
     except KeyboardInterrupt:
-        print("robustnets: interrupted; the same command goes on from here", file=sys.stderr)
+        print("robustnets: interrupted. Finished steps are kept; the same command goes on from here", file=sys.stderr)
         raise SystemExit(128 + signal.SIGINT) from None

@@ -8,7 +8,7 @@ from omegaconf import DictConfig
 
 from robustnets.cli.failures import plain_failures
 from robustnets.cli.options import Parser
-from robustnets.cli.overrides import key_of, read_settings_file, tidied
+from robustnets.cli.overrides import key_of, read_settings_file, tidied, with_files
 from robustnets.cli.reference import settings_yaml
 from robustnets.cli.sweeps import checked_jobs
 from robustnets.composition import CONF, values_of
@@ -24,20 +24,22 @@ def launch(verb: str, arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
 
     from_file = read_settings_file(options.settings) if options.settings else []
-    overrides = tidied([*from_file, *options.overrides], options.multirun)
+    overrides = tidied([*from_file, *with_files(verb, options.overrides)], options.multirun)
     jobs = checked_jobs(verb, overrides, options.multirun)
     if options.cfg == "job":
         print(settings_yaml(jobs[0][1]), end="")
         return
+    sweep_tables = []
     if not options.cfg:
         from robustnets.cli import verbs
         from robustnets.study.workspace import shared_dataset
 
         shared_dataset.cache_clear()
         if len(jobs) > 1 or jobs[0][1].settings.dry_run:
-            verbs.preview([job for _, job in jobs])
+            sweep_tables = verbs.preview([job for _, job in jobs])
         if all(job.settings.dry_run for _, job in jobs):
             return
+    in_a_table = bool(sweep_tables)
     given = list(map(key_of, jobs[0][0]))
 
     @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
@@ -45,7 +47,7 @@ def launch(verb: str, arguments: list[str]) -> None:
         from robustnets.cli import verbs
 
         with plain_failures():
-            verbs.run(job_from_values(verb, values_of(config), given))
+            verbs.run(job_from_values(verb, values_of(config), given), in_a_table)
 
     passed = ["--cfg", options.cfg, *jobs[0][0]] if options.cfg else ["--multirun"] * options.multirun + overrides
     typed, sys.argv = sys.argv, ["robustnets", *passed]
@@ -53,3 +55,5 @@ def launch(verb: str, arguments: list[str]) -> None:
         run()
     finally:
         sys.argv = typed
+    for made, job in sweep_tables:
+        verbs.tabulate(made, job)

@@ -1,6 +1,8 @@
 """From what a user types, or keeps in a settings file, to Hydra's overrides."""
 
+import glob
 import json
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,6 +27,8 @@ _PATH_KEYS = (
     "recipe.start",
     "recipe.extra_data",
 )
+_NUMBER = re.compile(r"(?:^|(?<=[\[,]))[\d.][\d.e+-]*(?=$|[\],])")
+"""A decimal number that stands alone, or in a list."""
 
 
 def key_of(override: str) -> str:
@@ -47,10 +51,22 @@ def read_settings_file(path: Path) -> list[str]:
     return [f"{name}={value if preset_names(name) else _in_grammar(value)}" for name, value in dotted(values)]
 
 
+def with_files(verb: str, words: list[str]) -> list[str]:
+    """In `robustnets table ckpts/*.pt`, the shell gives each file as a word of its own."""
+
+    def is_file(word: str) -> bool:
+        return os.path.lexists(word) or ("=" not in word and word[:1] != "~" and bool(re.search("[*/.]", word)))
+
+    files = list(filter(is_file, words)) if verb in ("table", "evaluate") else []
+    if files and "checkpoint" in map(key_of, words):
+        raise InputError(f"{files[0]} follows checkpoint=; put its glob in quotes, or list files as checkpoint=[a,b]")
+    return [word for word in words if word not in files] + [f"checkpoint={_in_grammar(files)}"] * bool(files)
+
+
 def tidied(overrides: list[str], sweep: bool) -> list[str]:
-    """Quote paths that Hydra's grammar would trip on, let the last of a key win, and let a target take any argument."""
-    last = {key_of(override): _with_quoted_path(override, sweep) for override in overrides}
-    owners = [key.removesuffix(f".{TARGET}") for key in last if key.endswith(f".{TARGET}")]
+    """Quote what Hydra would trip on or respell, let a key's last value win, and open targets to arguments."""
+    last = {key_of(override): _with_quotes(override, sweep) for override in overrides}
+    owners = ["table.names", *(key.removesuffix(f".{TARGET}") for key in last if key.endswith(f".{TARGET}"))]
     owners += [f"{group}.{setting}" for group, settings in OBJECTS.items() for setting in settings] + ["model"] * (
         "model=custom" in overrides
     )
@@ -70,7 +86,20 @@ def _in_grammar(value: object) -> str:
     return json.dumps(value)
 
 
-def _with_quoted_path(override: str, sweep: bool) -> str:
+def _lists_files(value: str) -> bool:
+    """A comma may also be part of one path, as in the folders that Hydra's sweeps make."""
+    return not glob.glob(str(Path(value).expanduser()), recursive=True) and not Path(value).exists()  # noqa: PTH207
+
+
+def _with_quotes(override: str, sweep: bool) -> str:
     key, _, value = override.partition("=")
+    name, is_list = key_of(key), "," in value and not sweep and value[0] not in "[{'\""
+    if is_list and (name in ("attack.eps", "attack.norm") or (name == "checkpoint" and _lists_files(value))):
+        value = f"[{value}]"
+        override = f"{key}={value}"
+    if name == "attack.eps" and not re.search("[('\"$]", value):  # 0.50 and 1e-3 head their columns as they are
+        return f"{key}={_NUMBER.sub(lambda number: repr(number[0]), value)}"
+    if name.startswith(("table.names", "table.baseline")) and not re.fullmatch("'.*'|\".*\"|null|", value):
+        return f"{key}={_in_grammar(value)}"
     is_grammar = value[:1] in ("[", "'", '"', "") or value == "null" or (sweep and "," in value)
     return f"{key}={_in_grammar(value)}" if key_of(key) in _PATH_KEYS and not is_grammar else override

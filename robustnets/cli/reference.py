@@ -6,7 +6,7 @@
 import json
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -31,9 +31,12 @@ def declared(group: type[Checked] = Settings, prefix: str = "") -> Iterator[tupl
             yield prefix + name, field
 
 
-def settings_help() -> str:
+def settings_help(only: Collection[str] | None = None) -> str:
+    """Of all settings, or `only` of these and of those in these groups."""
     lines = []
     for name, field in declared():
+        if only and name.partition(".")[0] not in only:
+            continue
         head = f"  {name}={_shown(field.default)} ".ljust(_HELP_COLUMN)
         words = " ".join((field.description or "").replace("`", "").split())
         lines += textwrap.wrap(words, _HELP_WIDTH, initial_indent=head, subsequent_indent=" " * _HELP_COLUMN)
@@ -53,6 +56,9 @@ def settings_yaml(job: Job) -> str:
     """Every value that the job runs with, as `--settings` reads it."""
     values = json.loads(json.dumps(job.settings.model_dump(), default=str))
     values |= {name: values[name] or None for name in ("checkpoint", "against")}
+    norms, radii = map(list, zip(*job.settings.attack.balls, strict=True))
+    if job.settings.attack.eps is not None or len(radii) > 1:
+        values["attack"] |= {"norm": norms, "eps": radii} if len(radii) > 1 else {"eps": radii[0]}
     for name, target in job.targets.items():
         group, _, setting = name.partition(".")
         values[group] = values[group] | {setting: target} if setting else target

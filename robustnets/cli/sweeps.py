@@ -28,9 +28,9 @@ def checked_jobs(verb: str, overrides: list[str], sweep: bool) -> list[tuple[lis
         own = [f"{key}={value}" for key, value in (first.hydra.sweeper.params or {}).items() if key_of(key) not in keys]
         choices = _choices(own, True) + choices
     elif not first.hydra.launcher._target_.endswith("BasicLauncher"):
-        raise InputError("a launcher runs the jobs of a sweep: add -m")
+        raise InputError("a launcher shares out the jobs of a sweep, and this command is none; add -m")
     if (count := prod(map(len, choices))) > MOST_JOBS:
-        raise InputError(f"this sweep has {count} jobs, and the limit is {MOST_JOBS}")
+        raise InputError(f"this sweep has {count} jobs, and the limit is {MOST_JOBS}; split it into several commands")
     jobs = []
     for own in map(list, product(*choices)):
         job = job_from_values(verb, values_of(first if count == 1 else _compose(own)), list(map(key_of, own)))

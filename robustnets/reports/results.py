@@ -79,6 +79,12 @@ def of_kind(results: Iterable[Result], kind: str) -> list[Result]:
     return [result for result in results if result.kind == kind]
 
 
+def validation_of(held: Mapping[str, Any]) -> dict[str, float]:
+    """The validation accuracies of the epoch that a training kept; none if it had no validation."""
+    epoch = held["history"][held["best_epoch"] - 1] if held.get("best_epoch") else {}
+    return {key: epoch[key] for key in ("val_accuracy", "val_robust_accuracy") if key in epoch}
+
+
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
         if isinstance(value, Mapping):

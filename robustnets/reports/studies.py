@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from robustnets.quantities import format_eps
 from robustnets.reports.results import Result, of_kind
 
-_LINEAGE = ("data", "model", "normalize", "recipe", "precision", "seed", "checkpoint")
+_LINEAGE = ("data", "model", "normalize", "recipe", "precision", "devices", "seed", "checkpoint")
 
 Facts = Mapping[str, Any]
 Item = TypeVar("Item")

@@ -1,6 +1,8 @@
 """Results for the terminal."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import rich.box
 import rich.table
@@ -10,13 +12,24 @@ from rich.text import Text
 from robustnets.reports import tables
 from robustnets.reports.claims import claims
 from robustnets.reports.defenses import tuning_table
+from robustnets.reports.findings import of_the_source
 from robustnets.reports.naming import describe_base, describe_defense
+from robustnets.reports.paper.entries import file_of
+from robustnets.reports.paper.table import PaperTable
 from robustnets.reports.replicates import shortness
-from robustnets.reports.results import Result, of_kind
+from robustnets.reports.results import Result, of_kind, validation_of
 from robustnets.reports.studies import Study, studies_of
+from robustnets.reports.wording import with_file_names
 from robustnets.storage.records import Record
 
 _LONG = 40  # rows; longer tables are left to the report
+_PLAIN_SIGNS = str.maketrans({"ℓ": "L", "∞": "inf", "₂": "2", "−": "-", "±": "+-", "†": "*", "‡": "**"})
+_ACCURACIES = {
+    "test_accuracy": "test",
+    "oob_accuracy": "out of bag",
+    "val_accuracy": "validation",
+    "val_robust_accuracy": "robust validation",
+}
 
 
 def say(text: str = "", style: str = "") -> None:
@@ -48,19 +61,21 @@ def duration(seconds: float) -> str:
 
 def announce(label: str, record: Record) -> None:
     """One line for a step that has just been made."""
-    held = record.result
-    details = [
-        f"{name} {held[key]:.1%}"
-        for key, name in (("test_accuracy", "test"), ("oob_accuracy", "out of bag"))
-        if key in held
-    ]
+    held, context = record.result | validation_of(record.result), record.context
+    details = [f"{name} {held[key]:.1%}" for key, name in _ACCURACIES.items() if key in held]
+    if epoch := held.get("best_epoch"):
+        details.append(f"epoch {epoch} kept")
+    if verdict := held.get("verdict"):
+        if file := context.get("checkpoint"):
+            details.append(file.removeprefix(f"{Path.cwd()}{os.sep}"))
+        details += [f"{verdict['norm']} {context['eps']}", f"robust {verdict['robust']['value']:.1%}"]
     if held.get("status", "ok") != "ok":
         details.append(f"{held['status']}, so it is left out")
     say(f"  {label}: {', '.join([*details, duration(record.context['seconds'])])}")
 
 
 def summarise(results: Sequence[Result], verb: str) -> None:
-    studies = studies_of(results)
+    studies = with_file_names(studies_of(results))
     whole = verb in ("study", "report")
     if verb == "train" or whole:
         say()
@@ -81,9 +96,10 @@ def summarise(results: Sequence[Result], verb: str) -> None:
             _verdict(study, result)
     if verb == "report":
         say()
-        show(tables.sweep_table(studies))
+        # Verdicts on a user's files follow as the paper's table.
+        show(tables.sweep_table([study for study in studies if not any(map(file_of, study.verdicts))]))
         say()
-        for number, claim in enumerate(claims(studies), 1):
+        for number, claim in enumerate(claims(ours) if (ours := of_the_source(studies)) else [], 1):
             say(f"Claim {number}, {claim.conclusion}: {claim.text}\n  {claim.finding}")
     kind = {"train": "replicate", "fit": "laws", "defend": "defense"}.get(verb, "verdict")
     say()
@@ -91,6 +107,19 @@ def summarise(results: Sequence[Result], verb: str) -> None:
         say(f"Saved: {result.path}")
         if kind == "verdict" and (images := result.path.with_suffix(".safetensors")).exists():
             say(f"Saved: {images}")
+
+
+def show_paper(table: PaperTable, files: Sequence[Path]) -> None:
+    """Each interval stands below its figure, so that six columns fit a terminal."""
+    for title, lines in table.parts().items():
+        headings = [title, *(column.heading for column in table.columns)]
+        rows = [[name, *("\n".join(filter(None, cell)) for cell in cells)] for name, cells in lines]
+        say()
+        show([dict(zip(headings, row, strict=True)) for row in rows])
+    say("\n".join(["", table.caption, *table.notes]))
+    for warning in table.warnings:
+        say(warning, "yellow")
+    say(f"\nSaved in {files[0].parent}: {', '.join(file.name for file in files)}")
 
 
 def _laws(study: Study, in_full: bool) -> None:
@@ -140,4 +169,9 @@ def _verdict(study: Study, result: Result) -> None:
 
 def _printable(text: str) -> str:
     """Names come from users' files, and must not carry terminal escapes."""
-    return "".join(character if character.isprintable() or character == "\n" else "?" for character in text)
+    text = "".join(character if character.isprintable() or character == "\n" else "?" for character in text)
+    try:
+        text.encode(encoding := Console().encoding)
+    except UnicodeEncodeError:  # a log file in an older encoding
+        return text.translate(_PLAIN_SIGNS).encode(encoding, "replace").decode(encoding)
+    return text

@@ -7,40 +7,49 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from robustnets.reports.contents import report_blocks, report_page
+from robustnets.reports.markup import latex_row, latex_text, spreadsheet_text
 from robustnets.reports.page import Block
+from robustnets.reports.paper.blocks import paper_blocks
+from robustnets.reports.paper.entries import stored_entries
+from robustnets.reports.paper.settings import TableSettings
+from robustnets.reports.paper.table import ENDINGS, numbered, paper_tables
 from robustnets.reports.results import Result
 from robustnets.reports.studies import grouped, studies_of
 from robustnets.reports.tables import Table, as_numbers, cell_text, columns_of
 from robustnets.storage.atomic import locked, write_atomic
 from robustnets.storage.records import content_hash
 
-_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "±": r"$\pm$",
-}
+PAPER = "paper"
+"""The name of the paper's table among the report's."""
+_AS_IT_COMES = TableSettings()
 
 
-def write_report(results: Sequence[Result], out: Path, *, for_paper: bool = False, examples: bool = True) -> Path:
+def write_report(
+    results: Sequence[Result],
+    out: Path,
+    *,
+    for_paper: bool = False,
+    examples: bool = True,
+    table: TableSettings = _AS_IT_COMES,
+) -> Path:
     """`out/report.html`, and `out/tables`. With `for_paper`, also `out/figures`, which takes longer.
 
     Without `examples`, the page shows no image of the data set.
     Tables and figures that are no longer part of the report move to `earlier` in their folder.
     """
     studies = studies_of(results)
-    blocks = list(report_blocks(studies, examples=examples))
+    papers = paper_tables(stored_entries(results), table)
+    blocks = list(report_blocks(studies, list(paper_blocks(papers)), examples))
     page = out / "report.html"
     with locked(page):
         write_atomic(page, report_page(studies, blocks).encode())
-        current: list[Path] = []
+        current = [file for stem, one in numbered(papers, out / "tables" / PAPER).items() for file in one.save(stem)]
         for name, alike in grouped((block for block in blocks if block.name), _file_name).items():
             for number, block in enumerate(alike, 1):  # titles may differ only in what a file's name cannot hold
                 current += _export(block, name + f"-{number}" * (len(alike) > 1), out, for_paper)
         tables = [file for file in out.glob("tables/*.tex") if file.with_suffix(".csv").exists()]  # ours are pairs
-        for file in {*tables, *(file.with_suffix(".csv") for file in tables), *out.glob("figures/*.pdf")} - {*current}:
+        ours = {file.with_name(file.stem + ending) for file in tables for ending in _endings(file.stem)}
+        for file in {*filter(Path.exists, ours), *out.glob("figures/*.pdf")} - {*current}:
             (file.parent / "earlier").mkdir(exist_ok=True)
             file.replace(file.parent / "earlier" / file.name)
     return page
@@ -48,7 +57,10 @@ def write_report(results: Sequence[Result], out: Path, *, for_paper: bool = Fals
 
 def to_csv(table: Table) -> str:
     rows = [
-        {key: _inert(value) if isinstance(value, str) else value for key, value in row.items()}
+        {
+            spreadsheet_text(key): spreadsheet_text(value) if isinstance(value, str) else value
+            for key, value in row.items()
+        }
         for row in as_numbers(table)
     ]
     text = io.StringIO()
@@ -62,13 +74,7 @@ def to_latex(table: Table) -> str:
     """A `booktabs` tabular."""
     columns = columns_of(table)
     lines = [columns, *([cell_text(row.get(column)).strip() for column in columns] for row in table)]
-    # The braces keep a row that starts with a bracket from being read as an argument of the line break before it.
-    head, *body = (
-        "{}" * line[0].startswith(("[", "*"))
-        + " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in line)
-        + r" \\"
-        for line in lines
-    )
+    head, *body = (latex_row(list(map(latex_text, line))) for line in lines)
     return "\n".join(
         [
             rf"\begin{{tabular}}{{{'l' * len(columns)}}}",
@@ -81,6 +87,10 @@ def to_latex(table: Table) -> str:
             "",
         ]
     )
+
+
+def _endings(name: str) -> Sequence[str]:
+    return ENDINGS if name.partition("-")[0] == PAPER else (".tex", ".csv")
 
 
 def _file_name(block: Block) -> str:
@@ -99,8 +109,3 @@ def _export(block: Block, name: str, out: Path, for_paper: bool) -> Iterator[Pat
         if for_paper:
             write_atomic(path, chart.to_file("pdf"))
         yield path
-
-
-def _inert(text: str) -> str:
-    """A spreadsheet would run text that starts like a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -15,10 +15,14 @@ from robustnets.data.dataset import Dataset, DataSource
 from robustnets.distribution.comparison import Comparison
 from robustnets.distribution.laws import Laws
 from robustnets.errors import InputError
+from robustnets.evaluation import request
 from robustnets.evaluation.verdict import Verdict
 from robustnets.models.architecture import Model
 from robustnets.quantities import takes
 from robustnets.reports import terminal
+from robustnets.reports.paper.settings import TableSettings
+from robustnets.reports.paper.table import PaperTable, paper_tables
+from robustnets.study import tables
 from robustnets.study.job import dotted, job_from_keywords
 from robustnets.study.running import Plan, reasons
 from robustnets.study.settings import BUILT_IN, Settings
@@ -29,6 +33,7 @@ from robustnets.training.recipes import Recipe
 Group = str | Mapping[str, Any]
 """A preset's name; or settings, among which `name` may choose a preset."""
 AnyModel = Group | Model | nn.Module | None
+Networks = str | os.PathLike[str] | nn.Module | Sequence[str | os.PathLike[str] | nn.Module]
 AnyData = Group | Dataset | DataSource | None
 
 
@@ -45,7 +50,7 @@ def plan(verb: str, model: AnyModel = None, data: AnyData = None, *, progress: b
     """What a verb would reuse and compute, as `dry_run=true` prints it. Its `run()` does that.
 
     Args:
-        verb: train, fit, defend, evaluate, study or report.
+        verb: train, fit, defend, evaluate, table, study or report.
         model: the name of one of ours, or a function that builds your own network; or, in place of `checkpoint`, a
             trained network.
         data: the name of one of ours, a `Dataset`, or a function that returns one.
@@ -126,8 +131,64 @@ def judge(model: AnyModel = None, data: AnyData = None, **settings: Any) -> Verd
 
     For a defense, its base's verdict is `undefended`.
     """
-    last = _done("evaluate", model, data, settings).steps[-1]
+    planned = plan("evaluate", model, data, **settings)
+    if tables.is_several([planned.job]):
+        raise InputError("judge gives one verdict; for several files or radii, call robustnets.table")
+    last = _run(planned).steps[-1]
     return last.load() if last.is_part else last.load().verdict
+
+
+@takes(TableSettings)
+@takes(Settings)
+def table(
+    checkpoint: Networks | Mapping[str, Networks] | None = None,
+    model: AnyModel = None,
+    data: AnyData = None,
+    *,
+    eps: Any = None,
+    norm: str | Sequence[str] | None = None,
+    images: int | Literal["all"] | None = None,
+    **settings: Any,
+) -> PaperTable:
+    """Judge each network at each eps, as `robustnets table` does, write the files in `out/paper`, and return the table.
+
+    It takes the keywords of `plan`, and these short forms.
+
+    Args:
+        checkpoint: a glob, a folder or a list of files; or a dictionary from a row's name to its files or to its
+            trained modules, of which several are its seeds. By default, the verdicts that are stored under `out`.
+        model: your own network, or a function that builds it, into which the files are loaded.
+        eps: a radius or a list, as in `["2/255", "8/255", "l2:0.5"]`. Text heads its column as it is written.
+        norm: that of the radii that name none; or one for each radius.
+        images: how many test images are attacked, or `all`.
+        settings: also those of the table, such as `baseline="standard"`.
+    """
+    short = {"attack.eps": eps, "attack.norm": norm, "attack.images": images}
+    words = {name: value for name, value in short.items() if value is not None}
+    words |= {f"table.{name}" if name in TableSettings.model_fields else name: one for name, one in settings.items()}
+    builder = _copier(model) if isinstance(model, nn.Module) else model
+    plans: list[tuple[str | None, Plan]] = []
+    for name, given in checkpoint.items() if isinstance(checkpoint, Mapping) else [(None, checkpoint)]:
+        each = [given] if isinstance(given, nn.Module) else request.listed(given)
+        if not each:
+            raise InputError(f"{name or 'checkpoint'} is an empty list; name at least one file or module")
+        files = [one for one in each if not isinstance(one, nn.Module)]
+        plans += [(name, plan("table", one, data, **words)) for one in each if isinstance(one, nn.Module)]
+        if files:
+            plans.append((name, plan("table", builder, data, checkpoint=files if files[1:] else files[0], **words)))
+    if not plans:
+        raise InputError("checkpoint is an empty dictionary; name at least one file or module")
+    entries = [replace(entry, name=name and str(name)) for name, one in plans for entry in tables.entries_of(one)]
+    job = plans[0][1].job
+    if job.settings.attack.part is not None:
+        raise InputError("a table needs all the parts of each verdict; leave attack.part out")
+    made = paper_tables(entries, job.settings.table)
+    for _, one in plans:
+        _run(one)
+    saved = tables.save(made, job)
+    for other in saved[1:]:
+        warnings.warn(f"verdicts on other images are in a table of their own: {other[0]}", stacklevel=2)
+    return made[0]
 
 
 @takes(Settings)
@@ -152,7 +213,10 @@ def _copier(network: nn.Module) -> Model:
 
 
 def _done(verb: str, model: AnyModel, data: AnyData, settings: Mapping[str, Any]) -> Plan:
-    planned = plan(verb, model, data, **settings)
+    return _run(plan(verb, model, data, **settings))
+
+
+def _run(planned: Plan) -> Plan:
     for line in reasons(planned.steps) if planned.job.progress else []:
         terminal.say(line)
     planned.run()

@@ -26,6 +26,7 @@ VERBS = {
     "fit": "fit laws, and compare bootstrap with seed replicates",
     "defend": "build or tune a random ensemble, and save it for use",
     "evaluate": "attack it, or any checkpoint=FILE, and give the verdict",
+    "table": "judge several checkpoints at several eps, and write a paper's table",
     "study": "all of these, ending in one HTML report",
     "report": "gather whatever is finished under out into tables and that report",
 }
@@ -60,7 +61,7 @@ class Job:
             raise InputError("data.root must be set: it is the folder of your images")
         if settings.replicates.index is not None and verb not in ("train", "report"):
             raise InputError(f"replicates.index is for train; {verb} needs all the replicates")
-        if settings.attack.part is not None and verb not in ("evaluate", "report"):
+        if settings.attack.part is not None and verb not in ("evaluate", "table", "report"):
             raise InputError(f"attack.part is for evaluate; {verb} needs all the parts")
         if settings.checkpoint and verb in ("train", "study"):
             raise InputError(f"{verb} trains its own replicates; to start them from a file, set only recipe.start=FILE")
@@ -168,9 +169,9 @@ def _in_effect(verb: str, values: dict[str, Any], given: Collection[str]) -> dic
         chosen["attack"]["threats"] = chosen["attack"].get("threats") or THREATS
     # A checkpoint is judged as it is, and defended with laws of its own weights, unless the user says otherwise.
     if values.get("checkpoint") is not None:
-        if verb == "evaluate" and not {name.partition(".")[0] for name in given} & {"defense", "law"}:
+        if verb in ("evaluate", "table") and not {name.partition(".")[0] for name in given} & {"defense", "law"}:
             chosen["defense"] = {"name": "none"}
-        elif verb in ("defend", "evaluate") and "law.source" not in given:
+        elif verb in ("defend", "evaluate", "table") and "law.source" not in given:
             chosen["law"]["source"] = "base"
     return chosen
 

@@ -13,6 +13,7 @@ from robustnets.errors import InputError
 from robustnets.storage.checkpoints import read_checkpoint
 from robustnets.storage.records import content_hash
 from robustnets.study.defenses import committee_step, ensemble_step, retraining_step, tuning_step
+from robustnets.study.files import for_each_file
 from robustnets.study.keys import keyed
 from robustnets.study.laws import comparison_step, laws_step, variance_step
 from robustnets.study.replicates import replicate_step
@@ -25,17 +26,22 @@ from robustnets.tuning.settings import TuningSettings
 
 def steps_for(space: Workspace) -> list[Step[Any]]:
     """A job's steps, in the order to run them. All that can be found wrong without running them is refused here."""
-    planner = _Planner(space)
-    parts = {"train": planner.train, "fit": planner.fit, "defend": planner.defend, "evaluate": planner.evaluate}
+    verb, files = space.job.verb, space.settings.checkpoint
     _ = space.device
-    chosen = {"study": ["train", "fit", "evaluate"], "report": []}.get(space.job.verb, [space.job.verb])
+    if verb in ("evaluate", "table") and isinstance(files, list) and len(files) > 1:
+        made: dict[str, Step[Any]] = {}
+        return with_inputs(for_each_file(space.job, lambda own: _Planner(own, made).evaluate()))
+    planner = _Planner(space, {})
+    parts = {"train": planner.train, "fit": planner.fit, "defend": planner.defend, "evaluate": planner.evaluate}
+    chosen = {"study": ["train", "fit", "evaluate"], "table": ["evaluate"] * bool(files), "report": []}.get(
+        verb, [verb]
+    )
     return with_inputs(step for part in chosen for step in parts[part]())
 
 
 class _Planner:
-    def __init__(self, space: Workspace) -> None:
-        self.space, self.settings = space, space.settings
-        self._steps: dict[str, Step[Any]] = {}
+    def __init__(self, space: Workspace, steps: dict[str, Step[Any]]) -> None:
+        self.space, self.settings, self._steps = space, space.settings, steps
 
     def train(self) -> Sequence[Step[Any]]:
         kinds, index = self.settings.replicates.kinds, self.settings.replicates.index
@@ -96,10 +102,18 @@ class _Planner:
             own = {"name": "saved", **model.settings}
             if defense.given_sources:  # they only serve to load it
                 own["source"] = keyed("defense", defense)["source"]
-        verdicts = [verdict_step(self.space, self._lineage | {"defense": own}, base, surrogate)]
-        if defense.name != "none" and "source" not in own:
-            (built,) = self.defend()
-            verdicts.append(verdict_step(self.space, built.settings, built, surrogate, verdicts[0][0]))
+        built = self.defend() if defense.name != "none" and "source" not in own else []
+        steps: list[Step[Any]] = []
+        for attack in self.settings.attack.each_ball:
+            verdicts = [verdict_step(self.space, attack, self._lineage | {"defense": own}, base, surrogate)]
+            verdicts += [
+                verdict_step(self.space, attack, one.settings, one, surrogate, verdicts[0][0]) for one in built
+            ]
+            steps += self._to_make(verdicts)
+        return steps
+
+    def _to_make(self, verdicts: Sequence[tuple[Step[Any], Sequence[Step[Any]]]]) -> Sequence[Step[Any]]:
+        """Of a base's verdict and its defense's, each with its parts: the wholes, or the one part that is asked for."""
         wholes, part = [whole for whole, _ in verdicts], self.settings.attack.part
         if self.settings.attack.threats is None and not all(whole.done for whole in wholes):
             wider = under_every_threat(wholes)  # a study has run these attacks already, and the query attacks too
@@ -139,7 +153,7 @@ class _Planner:
     def _base(self) -> Network:
         if self.settings.checkpoint:
             if len(files := self.space.checkpoints) > 1:
-                raise InputError(f"checkpoint names {len(files)} files; name one, or sweep over them with -m")
+                raise InputError(f"checkpoint names {len(files)} files, and a defense is built on one; name that one")
             return files[0]
         base, count = self.settings.defense.base, self.settings.replicates.count
         if base >= count:

@@ -49,7 +49,8 @@ class Plan:
         results = [Result(step.path, step.record) for step in self.steps if not step.is_part]
         if verb in ("study", "report"):
             everything = read_results(settings.out)
-            write_report(everything, settings.out, for_paper=verb == "report", examples=settings.attack.examples)
+            shown: dict[str, Any] = {"examples": settings.attack.examples, "table": settings.table}
+            write_report(everything, settings.out, for_paper=verb == "report", **shown)
             results = results or everything
         if settings.logger.name == "wandb" and verb != "train" and results:
             from robustnets.reports.tracking import log_results

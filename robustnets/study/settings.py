@@ -1,18 +1,21 @@
 """The settings that the verbs share, checked without importing torch. Each group is declared beside its owner."""
 
-from collections.abc import Callable, Sequence
+import glob
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError, WrapValidator, model_validator
 
 from robustnets.data.settings import DataSettings, Name
 from robustnets.distribution.settings import LawSettings
 from robustnets.errors import InputError
 from robustnets.evaluation.request import DEFAULT_ATTACKS, Request, listed
 from robustnets.models.settings import ModelSettings
-from robustnets.quantities import Checked, Count, Number, Precision, Share, Whole
-from robustnets.storage.locating import find_checkpoints
+from robustnets.quantities import Checked, Count, Number, Precision, Share, Whole, format_eps, parse_number
+from robustnets.reports.paper.settings import TableSettings
+from robustnets.storage.locating import checkpoints_at, find_checkpoints
+from robustnets.study.balls import paired
 from robustnets.training.logs import LoggerSettings
 from robustnets.training.recipes import Recipe
 from robustnets.tuning.candidates import CHOSEN
@@ -34,7 +37,23 @@ def _files(value: object) -> list[Path]:
 
 
 def _checkpoint(value: object) -> list[Path] | str:
+    """A folder with no checkpoint of its own stands for its subfolders, as in ckpts/pgd/seed0/best.pt."""
+    if isinstance(value, str | Path) and value and (folder := _as_path(value)).is_dir() and not checkpoints_at(folder):
+        below = glob.glob(f"{glob.escape(str(folder))}/**/", recursive=True)  # noqa: PTH207  it skips hidden folders
+        value = [one for one in sorted(map(Path, below)) if checkpoints_at(one)] or value
     return BUILT_IN if value == BUILT_IN else _files(value)
+
+
+def _or_all(value: object, checked: Callable[[object], object]) -> object:
+    try:
+        return checked(value)
+    except ValidationError:
+        raise ValueError("it must be a whole number of at least 1, or all") from None
+
+
+def _typed(eps: float) -> str:
+    """A number that came as no text, in the shortest words that give it back."""
+    return text if parse_number(text := format_eps(eps)) == eps else repr(eps)
 
 
 def _law_source(value: Any) -> str | list[Path]:
@@ -120,14 +139,17 @@ class DefenseSettings(TuningSettings):
 
 
 class AttackSettings(Request):
+    eps: Number | None = None
+    """The attack's radius, for images in [0, 1]: by default 8/255 for `linf`, and 0.5 for `l2`. Several make the
+    columns of a table, as in `[2/255,8/255,l2:0.5]`."""
     names: Annotated[list[str], Listed] | None = None
     """The attacks to run. By default the adaptive attack, and two query attacks where that threat is asked for."""
     method: Callable[..., Any] | None = None
     """Your own attack, which runs beside those."""
     approximation: Callable[..., Any] | None = None
     """A differentiable classifier of your own, whose gradients may stand in for the model's (BPDA)."""
-    images: Count = 200
-    """How many test images are attacked."""
+    images: Annotated[Count | Literal["all"], WrapValidator(_or_all)] = 200
+    """How many test images are attacked, from the first; or `all`."""
     clean_images: Count = 5000
     """The most test images on which a defense's clean cost is measured."""
     surrogate: Files = Field(None, validate_default=True)
@@ -138,6 +160,21 @@ class AttackSettings(Request):
     """Also save the adversarial images."""
     examples: bool = True
     """Store small copies of up to six images with a verdict, and show them in the report. Off for private images."""
+
+    _balls: list[tuple[str, str]] = PrivateAttr(default_factory=list)
+
+    @property
+    def balls(self) -> list[tuple[str, str]]:
+        """Each norm that was asked for, with its radius as it was typed. `norm` and `eps` are the first."""
+        return self._balls
+
+    @property
+    def each_ball(self) -> list[Self]:
+        alone = []
+        for norm, eps in self.balls:
+            alone.append(self.model_copy(update={"norm": norm, "eps": parse_number(eps)}))
+            alone[-1]._balls = [(norm, eps)]
+        return alone
 
     @property
     def request(self) -> dict[str, Any]:
@@ -160,6 +197,19 @@ class AttackSettings(Request):
             raise ValueError(f"attack.method takes an object, not its class: write {self.method.__name__}(...)")
         self.check_names(self.names, others=self.method is not None)
         return self
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _in_each_ball(cls, values: Any, checked: Callable[[Any], Self]) -> Self:
+        if not isinstance(values, Mapping):
+            return checked(values)
+        balls = {}
+        pairs = paired(values.get("eps"), values.get("norm"))
+        for norm, eps in [*pairs, pairs[0]]:  # the first is checked last, and kept
+            one = checked({**values, "norm": norm, "eps": eps})
+            balls[one.norm, one.radius] = one.norm, "".join(eps.split()) if isinstance(eps, str) else _typed(one.radius)
+        one._balls = list(balls.values())
+        return one
 
 
 class Settings(Checked):
@@ -193,6 +243,7 @@ class Settings(Checked):
     law: SourcedLawSettings = SourcedLawSettings()
     defense: DefenseSettings = DefenseSettings()
     attack: AttackSettings = AttackSettings()
+    table: TableSettings = TableSettings()
     logger: LoggerSettings = LoggerSettings()
 
     @model_validator(mode="after")

@@ -50,6 +50,8 @@ class Step(Generic[Value]):
     """Whether a verdict's adversarial images must be beside it."""
     is_part: bool = False
     """Whether it is a part of a verdict, which is kept with its images only until the whole is written."""
+    context: Mapping[str, Any] = field(default_factory=dict)
+    """Recorded with the result, but not keyed."""
     _record: Record | None = field(default=None, init=False)
 
     def load(self) -> Value:
@@ -80,7 +82,9 @@ class Step(Generic[Value]):
             return "its adversarial images were not kept, so the attacks run again"
         inputs = {name: one.digest if one.stored else None for name, one in self.inputs.items()}
         similar = self._file("?" * KEY_LENGTH)
-        records = filter(None, map(_readable, similar.parent.glob(similar.name)))
+        found = filter(None, map(_readable, similar.parent.glob(similar.name)))
+        own = self.context.get("checkpoint")  # a verdict on another of the user's files is not similar
+        records = (record for record in found if record.context.get("checkpoint", own) == own)
         closest = min((differences(record, self.settings, inputs) for record in records), key=len, default=[])
         return "; ".join(closest) or None
 
@@ -128,7 +132,9 @@ class Step(Generic[Value]):
                     "seconds": time.perf_counter() - began,
                     "finished": datetime.now(UTC).isoformat(timespec="milliseconds"),
                 }
-                return Record(self.kind, result, self.settings, self._digests, context | when | {"files": files})
+                return Record(
+                    self.kind, result, self.settings, self._digests, {**context, **self.context, **when, "files": files}
+                )
 
             self.make(self.path, finish)
             return True

@@ -1,5 +1,6 @@
 """The step that attacks a model. A large verdict is stored in parts, so that it resumes and can be shared out."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -23,6 +24,7 @@ from robustnets.storage.records import read_header, read_record, write_record
 from robustnets.study.estimates import verdict_passes
 from robustnets.study.keys import keyed
 from robustnets.study.replicates import sound_base
+from robustnets.study.settings import AttackSettings
 from robustnets.study.steps import Finish, Given, Step
 from robustnets.study.workspace import Network, Workspace, given_images
 
@@ -42,15 +44,17 @@ class Judged:
 
 def verdict_step(
     space: Workspace,
+    attack: AttackSettings,
     lineage: dict[str, Any],
     subject: Network,
     surrogate: Network | None,
     base: Step[Judged] | None = None,
 ) -> tuple[Step[Judged], list[Step[Verdict]]]:
     """The verdict, and its parts. `base` is the undefended network's verdict, which the report pairs with this one."""
-    attack = space.settings.attack
-    available = space.data.to_judge(attack.images, tuned=_was_tuned(space))
-    attacked, unattacked = available[: attack.images], available[: max(attack.clean_images, attack.images)]
+    images = len(space.data.test) if attack.images == "all" else attack.images
+    attack = attack.model_copy(update={"images": images})  # `all` and its number are one verdict
+    available = space.data.to_judge(images, tuned=_was_tuned(space))
+    attacked, unattacked = available[:images], available[: max(attack.clean_images, images)]
     count = len(parts_of(attacked.images))
     if (attack.part or 0) >= count:
         raise InputError(f"attack.part={attack.part}: {len(attacked)} images make the parts 0 to {count - 1}")
@@ -115,6 +119,7 @@ def verdict_step(
         read=_read,
         seconds=seconds,
         with_images=attack.save,
+        context={"eps": attack.balls[0][1], "test_images": len(space.data.test)} | _user_file(space),
     )
 
     def part_step(part: int) -> Step[Verdict]:
@@ -141,6 +146,12 @@ def under_every_threat(verdicts: Sequence[Step[Judged]]) -> list[Step[Judged]]:
         inputs = {**step.inputs, "undefended": wider[0]} if wider else step.inputs
         wider.append(replace(step, settings=settings, inputs=inputs))
     return wider
+
+
+def _user_file(space: Workspace) -> dict[str, str]:
+    """With links kept, as a link's name is the one that the user gave."""
+    path = space.checkpoints[0].path if space.settings.checkpoint else None
+    return {"checkpoint": os.path.abspath(path)} if path else {}  # noqa: PTH100
 
 
 def _in_mode(model: nn.Module, keep_mode: bool) -> nn.Module:

@@ -1,0 +1,219 @@
+"""The paragraph for a methods section. Each statement comes from the records of the table's own verdicts."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from robustnets.attacks.approximations import MEMBER, OWN
+from robustnets.attacks.autoattack import AutoAttack
+from robustnets.attacks.table import ATTACKS, QUERIES, STEPS, Budget
+from robustnets.evaluation.verdict import AttackResult
+from robustnets.reports.markup import latex_text, markdown_text
+from robustnets.reports.paper.cells import NORMS, Cell, Column
+from robustnets.reports.paper.entries import Entry
+from robustnets.reports.paper.references import ATTACK_PAPERS, DATA_PAPERS, PAPERS
+from robustnets.reports.studies import grouped
+
+_CITED = "\0"  # on both sides of a citation's keys; no path or name can hold it
+_THREATS = {
+    "whitebox": "With full access to the model",
+    "graybox_base": "On the undefended network, for transfer to the model",
+    "graybox_served": "On one ensemble that was served before, for transfer to the model",
+    "transfer": "On another network, for transfer to the model",
+    "query": "With access to the outputs alone",
+}
+_STEP_OPTIONS = ("steps", "num_iter_set", "max_iterations")  # what torchattacks calls them
+
+
+@dataclass(frozen=True)
+class Methods:
+    marked: str
+
+    @property
+    def keys(self) -> list[str]:
+        return sorted({key for cited in self.marked.split(_CITED)[1::2] for key in cited.split(",")})
+
+    def __str__(self) -> str:
+        return self._spelt(str, _by_author)
+
+    def to_latex(self) -> str:
+        return self._spelt(latex_text, lambda keys: f"~\\cite{{{keys}}}") + "\n"
+
+    def to_markdown(self) -> str:
+        references = [re.sub("``|''", '"', f"- {PAPERS[key].reference}") for key in self.keys]
+        return "\n".join([self._spelt(markdown_text, _by_author), "", *references, ""])
+
+    def to_bibtex(self) -> str:
+        return "\n".join(PAPERS[key].bibtex(key) for key in self.keys)
+
+    def _spelt(self, text: Callable[[str], str], citation: Callable[[str], str]) -> str:
+        return "".join((citation if place % 2 else text)(part) for place, part in enumerate(self.marked.split(_CITED)))
+
+
+def methods_of(cells: Sequence[tuple[Column, Cell]], baseline: str | None, intervals: bool) -> Methods:
+    """`cells` are those under attack."""
+    entries = [entry for _, cell in cells for entry in cell.entries]
+    balls = [
+        f"{NORMS[norm]} perturbations of radius {in_words(column.eps for column in columns)}"
+        for norm, columns in grouped((column for column, _ in cells), lambda column: column.norm).items()
+    ]
+    sentences = [
+        f"We report accuracy on {images_of(entries, cite=True)}, with pixel values in [0, 1], clean and under "
+        f"{', and under '.join(balls)}.",
+        *_attacks(entries),
+        *_scoring(entries),
+        *_checks(entries),
+        *_statistics([cell for _, cell in cells], baseline, intervals),
+        _software(entries),
+    ]
+    return Methods(" ".join(sentences))
+
+
+def images_of(entries: Sequence[Entry], cite: bool = False) -> str:
+    count, name = len(entries[0].result.verdict.clean.per_image), entries[0].settings.get("data.name", "the data set")
+    title, paper = DATA_PAPERS.get(name, (name, None))
+    total = max(entry.result.record.context.get("test_images", 0) for entry in entries)  # 0.3 did not record it
+    which = f"all {count:,}" if count == total else f"the first {count:,}" + f" of the {total:,}" * bool(total)
+    return f"{which} test images of {title}" + (_cite(paper) if cite and paper else "")
+
+
+def in_words(items: Iterable[str]) -> str:
+    *others, last = dict.fromkeys(items)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def _attacks(entries: Sequence[Entry]) -> Iterator[str]:
+    """Those that ran, which include any that a failed check added."""
+    told: set[str] = set()
+    for source, threat in _THREATS.items():
+        runs = [(entry, run) for entry in entries for run in entry.result.verdict.attacks if run.source == source]
+        phrases = []
+        for (name, details), alike in grouped(runs, lambda pair: _described(*pair)).items():
+            words = name if name + details in told else name + details
+            told.add(name + details)
+            if alike[0][1].attack.startswith("adaptive") and any(run.gradients for _, run in alike):
+                spent = _span(run.gradients / len(run.accuracy.per_image) for _, run in alike)
+                words += f", which took {spent} gradients an image on average"
+            phrases.append(words + _among({entry for entry, _ in alike}, entries))
+        if phrases:
+            yield f"{threat}, we ran {'; '.join(phrases)}."
+
+
+def _described(entry: Entry, run: AttackResult) -> tuple[str, str]:
+    """An attack's name, and what is said of it the first time."""
+    queries, verdict = entry.settings.get("attack.queries") or QUERIES, entry.result.verdict
+    if run.attack == "adaptive, restarted":
+        return "the adaptive attack again, from the images of a weaker attacker that had done better", ""
+    if run.attack == "adaptive":
+        return "the adaptive attack of robustnets", (
+            f": projected gradient descent{_cite('madry2018towards')} on the margin loss, untargeted and then at the "
+            f"likeliest target classes{_cite('gowal2019alternative')}, with restarts until they stop paying"
+            if run.source == "whitebox" and not entry.result.record.outdated
+            else f", a form of projected gradient descent{_cite('madry2018towards')}"
+        )
+    if run.attack == "adaptive_query":
+        return "an evolution strategy", f"{_cite('ilyas2018black')} with up to {queries:,} queries an image"
+    if run.attack == "autoattack":
+        budget, on_random = AutoAttack(), verdict.random and run.source == "whitebox"
+        parts = (
+            f"rand version: APGD on cross-entropy and on DLR, {budget.steps} steps of {budget.eot_draws} draws"
+            if on_random
+            else f"standard version: APGD, targeted APGD and targeted FAB with {budget.steps} steps, and Square "
+            f"Attack with {budget.queries:,} queries"
+        )
+        return "AutoAttack", f"{_cite('croce2020reliable')} ({parts})"
+    if run.attack not in ATTACK_PAPERS:
+        return f"our own attack {run.attack}", ""
+    (name, paper), known = ATTACK_PAPERS[run.attack], ATTACKS[run.attack]
+    if known.kind == "query":
+        return name, f"{_cite(paper)} with up to {queries:,} queries an image"
+    options = known.options(Budget(verdict.norm, 1, entry.settings.get("attack.steps", STEPS), queries, 2, 1))
+    steps = next((options[option] for option in _STEP_OPTIONS if option in options), None)
+    size = f" of size {options['alpha']:.3g}ε" if "alpha" in options else ""
+    return name, _cite(paper) + (f" with {steps:,} step{'s' * (steps > 1)}{size}" if steps else "")
+
+
+def _scoring(entries: Sequence[Entry]) -> Iterator[str]:
+    yield (
+        "Every candidate was projected into the ball, and each image counts with its worst candidate, the clean image "
+        "included; so robust accuracy is an upper bound."
+    )
+    if random := [entry for entry in entries if entry.result.verdict.random]:
+        averaged = any(
+            run.source == "whitebox" and run.gradients for one in random for run in one.result.verdict.attacks
+        )
+        yield (
+            f"Where the model is random{_among(random, entries)}, "
+            + f"gradients were taken over fresh draws (EOT){_cite('athalye2018synthesizing')}, and " * averaged
+            + "the worst candidate was chosen on one set of draws and scored on "
+            f"{_span(entry.result.verdict.draws for entry in random)} others."
+        )
+    if others := [entry for entry in entries if entry.result.verdict.approximation not in (None, OWN, MEMBER)]:
+        yield (
+            f"The most effective gradients came from a differentiable stand-in{_cite('athalye2018obfuscated')}"
+            f"{_among(others, entries)}; scores always come from the model itself."
+        )
+
+
+def _checks(entries: Sequence[Entry]) -> Iterator[str]:
+    def was_checked(entry: Entry) -> bool:
+        return any(run.source == "whitebox" and run.gradients for run in entry.result.verdict.attacks)
+
+    failed = [entry for entry in entries if entry.result.verdict.warnings]
+    if checked := list(filter(was_checked, entries)):
+        yield (
+            "We checked for masked gradients and attacks that had not converged"
+            f"{_cite('athalye2018obfuscated', 'carlini2019evaluating')}{_among(checked, entries)}"
+            + ("." if failed else ", and no check failed.")
+        )
+    if failed:
+        yield f"A check failed in {len(failed)} of the {len(entries)} evaluations, which the table marks."
+    if doubted := sum(bool(entry.result.verdict.unreliable) for entry in entries):
+        yield f"In {doubted}, the attacks could not be trusted, and the true accuracy may be far lower."
+    if older := sum(entry.result.record.outdated for entry in entries):
+        yield f"An older revision of the evaluator made {older} of the {len(entries)} evaluations."
+
+
+def _statistics(cells: Sequence[Cell], baseline: str | None, intervals: bool) -> Iterator[str]:
+    seeds = [len(cell.entries) for cell in cells if cell.spread is not None]
+    if seeds:
+        yield f"A figure with ± is the mean and sample standard deviation over {_span(seeds)} seeds."
+    is_mean = seeds or any(entry.result.verdict.random for cell in cells for entry in cell.entries)
+    if intervals:
+        yield (
+            f"Brackets are 95% Agresti-Coull intervals{_cite('agresti1998approximate')} over images"
+            + ", extended to each image's mean score" * bool(is_mean)
+            + "; they hold for these trained networks, and do not cover training them again" * bool(seeds)
+            + "."
+        )
+    if baseline is not None:
+        how = f", with Bonett and Price's 95% interval{_cite('bonett2012adjusted')}" * intervals
+        yield f"Differences from {baseline} are paired by image{how}."
+
+
+def _software(entries: Sequence[Entry]) -> str:
+    def with_version(package: str) -> str:
+        versions = sorted({str(found) for entry in entries if (found := entry.result.record.context.get(package))})
+        return f"{package} {in_words(versions)}" if versions else package
+
+    names = {run.attack for entry in entries for run in entry.result.verdict.attacks}
+    borrowed = f", with attacks from {with_version('torchattacks')}{_cite('kim2020torchattacks')}"
+    return f"We used {with_version('robustnets')}{borrowed * bool(names & {*ATTACK_PAPERS, 'autoattack'})}."
+
+
+def _among(some: Iterable[Entry], entries: Sequence[Entry]) -> str:
+    count = len(list(some))
+    return f" (in {count} of the {len(entries)} evaluations)" * (count < len(entries))
+
+
+def _span(values: Iterable[float]) -> str:
+    rounded = sorted(map(round, values))
+    return " to ".join(dict.fromkeys([f"{rounded[0]:,}", f"{rounded[-1]:,}"]))
+
+
+def _cite(*keys: str) -> str:
+    return _CITED + ",".join(keys) + _CITED
+
+
+def _by_author(keys: str) -> str:
+    return f" ({'; '.join(PAPERS[key].citation for key in keys.split(','))})"
