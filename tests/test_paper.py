@@ -24,7 +24,8 @@ from robustnets.reports.paper.settings import TableSettings
 from robustnets.study.settings import AttackSettings
 
 IMAGES = 40
-OWN = f"data._target_=toys.small_digits model._target_=toys.linear attack=whitebox attack.images={IMAGES} attack.clean_images=1"
+OWN = "data._target_=toys.small_digits model._target_=toys.linear attack=whitebox attack.clean_images=1"
+OWN += f" attack.images={IMAGES}"
 TABLE = f"{OWN} checkpoint=ckpts/*/*.pt attack.eps=0.5/255,0.10,l2:128/255 table.baseline=plain"
 FILES = {"plain/best.pt": 0.1, "ridge/seed0.pt": 30, "ridge/seed1.pt": 300}
 ODD = ["=1+1", "a_b & 5% #1 {x} $y$ ~^\\", "[p|q] <b>*r*</b> --", "größer ε 模型 þ 🙂"]
@@ -84,10 +85,12 @@ def test_the_figures_are_those_worked_out_for_linear_models(finished, small):
         # Bonett and Price add one image at either end.
         padded = torch.cat([gaps, torch.tensor([-1, 1])])
         reach = 1.96 * padded.std(correction=0) / len(padded) ** 0.5
-        assert float(ridge[f"{column} difference high"]) == pytest.approx(padded.mean() + reach, abs=1e-4)
+        assert float(ridge[f"{column} difference high"]) == pytest.approx(float(padded.mean() + reach), abs=1e-4)
 
 
-def test_evaluate_a_sweep_report_and_python_lead_to_the_same_table(here, small):
+def test_evaluate_a_sweep_report_and_python_lead_to_the_same_table(here, small, monkeypatch):
+    monkeypatch.setattr("robustnets.reports.charts.Chart.to_file", lambda *_: b"")  # PDFs are slow to draw
+
     def texts(stem):
         return [Path(stem + ending).read_text("utf-8") for ending in (".csv", ".md", ".tex", "-methods.md")]
 
