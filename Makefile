@@ -35,3 +35,4 @@ gpu-check: .venv/.installed-dev
 	$(BIN)/python benchmarks/training.py --device cuda cnn --guess 3 8 --most 8
 	$(BIN)/python benchmarks/training.py --device cuda vgg16 --guess 2 4 --most 4
 	$(BIN)/python benchmarks/training.py --device cuda inception_v3 --guess 2 2 --most 2
+	$(BIN)/python benchmarks/hourly.py --device cuda

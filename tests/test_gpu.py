@@ -29,6 +29,27 @@ def test_a_replayed_step_learns_what_a_plain_one_does(digits, tmp_path, monkeypa
     assert replayed == pytest.approx(losses(tmp_path / "plain"), rel=0.02)
 
 
+@pytest.mark.parametrize("recipe", ["sgd", "fast", "pgd"])
+@pytest.mark.parametrize("faster", [{"compile": True}, {"fused": True}, {"compile": True, "fused": True}])
+def test_a_compiled_or_fused_step_learns_what_a_plain_one_does(digits, tmp_path, recipe, faster):
+    def losses(out, **options):
+        options |= {"recipe": recipe, "epochs": 2, "lr": 0.003, "muon_lr": 0.003 * (recipe == "fast"), "ema": 0.9}
+        files = rn.train("cnn", digits, replicates="seed", count=2, precision="fp32", batch_size=64, out=out, **options)
+        return [row["train_loss"] for file in files for row in read_header(file).result["history"]]
+
+    plain = losses(tmp_path / "plain")
+    assert len(plain) == 4 and losses(tmp_path / "faster", **faster) == pytest.approx(plain, rel=0.05)
+
+
+@pytest.mark.parametrize("options", [{"optimizer": "adamw", "fused": True}, {"devices": 2}])
+def test_adam_and_several_gpus_train_with_validation_and_an_average(digits, sample, tmp_path, options):
+    if options.get("devices", 1) > torch.cuda.device_count():
+        pytest.skip("needs two GPUs")
+    (file,) = rn.train("cnn", digits, replicates="seed", count=1, recipe="pgd", ema=0.9, out=tmp_path, **options)
+    assert read_header(file).result["best_epoch"]
+    assert (rn.load_model(file)(sample[0]).argmax(1) == sample[1]).float().mean() > 0.85
+
+
 def test_a_users_network_trains_in_fp16(digits, sample, tmp_path):
     (file,) = rn.train(OwnNet, digits, replicates="seed", count=1, epochs=10, precision="fp16", out=tmp_path)
     assert (rn.load_model(file, OwnNet())(sample[0]).argmax(1) == sample[1]).float().mean() > 0.5

@@ -62,7 +62,7 @@ class MovingAverage(lightning.Callback):
         self._restore()
         self._global_step, self._resumed = trainer.global_step, False
 
-    def on_train_batch_end(self, trainer: lightning.Trainer, module: lightning.LightningModule, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: lightning.Trainer, module: lightning.LightningModule, *_: Any) -> None:
         if module.automatic_optimization and trainer.global_step == self._global_step:
             return  # the gradients are still being accumulated
         decay = min(self._decay, (1 + self._steps) / (_WARM_UP + self._steps))

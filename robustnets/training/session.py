@@ -1,6 +1,5 @@
 """One run of Lightning's Trainer on resident data, on one device or as one rank of several."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,9 +35,12 @@ class Session:
     """Of `ResidentClassifier`, on every rank."""
 
     def run(
-        self, rank: Rank, logger: Logger | None = None, **watching: Callable[..., None] | None
+        self, rank: Rank, logger: Logger | None = None, **watching: Any
     ) -> tuple[list[dict[str, float]], dict[str, Any] | None]:
-        """Train the network, and return the history and the best epoch's state dict, if it was kept."""
+        """Train the network, and return the history and the best epoch's state dict, if it was kept.
+
+        `watching` are the `advance` and `on_epoch` of rank 0.
+        """
         device, saved = rank.device, self.checkpoint
         batches = Batches(
             self.train, self.resample, self.recipe, self.mirror, self.seed, device, self.layout, self.extra

@@ -62,7 +62,7 @@ class RetrainingSettings(EnsembleSettings):
             "muon_lr": self.rate * recipe.muon_lr,
         }
         changes |= dict.fromkeys(("start", "start_key", "keep_epochs"))
-        changes |= {"validation": 0, "keep": "best"} if recipe.validation == "auto" else {}
+        changes |= {"validation": 0.0, "keep": "best"} if recipe.validation == "auto" else {}
         return (recipe.against(self.adversary, self.eps) if self.adversary else recipe).model_copy(update=changes)
 
     def control(self, *, replicate: bool) -> Self:
