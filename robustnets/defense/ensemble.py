@@ -15,10 +15,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from robustnets.defense.calls import groups, rows_of
+from robustnets.defense.exporting import RealNetwork, is_exporting
 from robustnets.defense.sampler import Sampler
 from robustnets.defense.settings import EnsembleSettings
 from robustnets.defense.sites import own_copy
 from robustnets.defense.sources import Source
+from robustnets.defense.sources.protocol import Draw
 from robustnets.defense.sources.stored import describe, restore
 from robustnets.defense.stopping import next_look, settled
 from robustnets.defense.workload import Workload, workload_of
@@ -33,6 +35,7 @@ Ask = Callable[[range, Tensor], Tensor]
 """From some members and the rows of some images to their logits, (members, rows, classes)."""
 
 _DRAWN_AT_ONCE = 2**16  # numbers, for each image that a call of the base may take
+_EXPORT_FROZEN = "an exported graph cannot draw afresh: export defended.freeze(seed), which is one fixed ensemble"
 _LOGITS_KEPT = 100  # counted with a member's draws, so that many members with tiny draws also stay within memory
 _OVERSHOOT = 0.1  # beyond [0, 1]: room for bicubic resizing and unclipped perturbations, none for normalised images
 _TWISTER_WORDS = slice(24, 24 + 624 * 8)  # the bytes of a CPU generator's state that hold its 624 words
@@ -89,6 +92,8 @@ class RandomEnsemble(nn.Module):
         self._configure(laws or {}, checked)
         self._stream = None if seed is None else random.Random(derive_seed(seed))
         self._fixed: list[int] = []
+        self._real = RealNetwork(self.base)
+        self.register_load_state_dict_post_hook(_note_new_tensors)
         self._workloads: dict[tuple[torch.Size, torch.dtype, torch.device], Workload] = {}
         self.eval()
 
@@ -101,6 +106,8 @@ class RandomEnsemble(nn.Module):
 
         Ties in a vote go to the higher mean probability, which also lends the vote its gradient.
         """
+        if is_exporting():
+            return self._combined(self._exported_logits(images))
         if not len(images):
             return self.member(images).float()
         return torch.cat([self._combined(ask(range(self.members), rows)) for ask, rows in self._parts(images)])
@@ -111,6 +118,8 @@ class RandomEnsemble(nn.Module):
 
         It refuses images that are not in [0, 1]. A call of the ensemble does not, as attacks step outside.
         """
+        if is_exporting():
+            return self(images).argmax(1)
         require_pixels(images)
         if not len(images):
             return self(images).argmax(1)
@@ -119,6 +128,8 @@ class RandomEnsemble(nn.Module):
 
     def member(self, images: Tensor) -> Tensor:
         """(N, classes): the logits of one member, drawn afresh for each image. Differentiable."""
+        if is_exporting():
+            raise InputError(_EXPORT_FROZEN)
         _require_floats(images)
         if not len(images):
             return logits_in(self.base(images))
@@ -130,9 +141,13 @@ class RandomEnsemble(nn.Module):
         )
 
     def freeze(self, seed: int) -> Self:
-        """One fixed ensemble: the same members for every image and every call."""
+        """One fixed ensemble: the same members for every image and every call, and so a fixed target for attacks.
+
+        It exports with `torch.export.export` and `torch.onnx.export`, with a dynamic batch.
+        """
         frozen = self.with_seed(seed)
         frozen._fixed = [derive_seed(seed, "member", number) for number in range(self.members)]
+        frozen._real = RealNetwork(self.base)
         return frozen
 
     def with_seed(self, seed: int) -> Self:
@@ -245,8 +260,20 @@ class RandomEnsemble(nn.Module):
         return generator.set_state(state)
 
     def _run_fixed(self, images: Tensor, member: int) -> Tensor:
+        return self._sampler.run(self.base, images, self._fixed_draws(self.base, images, member))
+
+    def _fixed_draws(self, base: nn.Module, images: Tensor, member: int) -> list[Draw]:
         generator = torch.Generator().manual_seed(self._fixed[member])  # on the CPU, to be the same on every device
-        return self._sampler.run(self.base, images, self._sampler.sample(self.base, images, 1, generator))
+        return self._sampler.sample(base, images, 1, generator)
+
+    def _exported_logits(self, images: Tensor) -> Tensor:
+        """(members, N, classes), with the draws as constants, and no step that depends on N."""
+        if not self._fixed:
+            raise InputError(_EXPORT_FROZEN)
+        members = self._real.untraced(
+            lambda base, blank: [self._fixed_draws(base, blank, member) for member in range(self.members)], images
+        )
+        return torch.stack([self._sampler.run(self.base, images.clone(), draws) for draws in members]).float()
 
 
 def log_mean_probability(logits: Tensor) -> Tensor:
@@ -259,6 +286,11 @@ def stored_settings(described: Mapping[str, Any], sources: Sequence[Source]) -> 
     plain = {"source": restore(described.get("sources", []), sources) or None} | dict(described)
     plain.pop("sources", None)
     return EnsembleSettings.parse(plain, "defense")
+
+
+def _note_new_tensors(defended: RandomEnsemble, _: object) -> None:
+    """`load_state_dict(assign=True)` replaces them."""
+    defended._real = RealNetwork(defended.base)
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

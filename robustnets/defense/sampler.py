@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from robustnets.defense.exporting import is_exporting
 from robustnets.defense.settings import DrawSettings
 from robustnets.defense.sites import OUT_OF_REACH, first_convolutions
 from robustnets.defense.sources import InputNoise, Mirror, RedrawnWeights, Shift, Site, Source, WeightNoise
@@ -68,8 +69,8 @@ class Sampler:
         if on_images := [(source, draw) for (source, name), draw in reversed(steps) if name == _IMAGE]:
             seen = images.contiguous()  # in which sources are fastest, and may use `.view`
             for source, draw in on_images:
-                seen = source.apply(seen, _mapped(draw, lambda part: part.expand(len(images), *part.shape[1:])))
-            images = torch.empty_like(images).copy_(seen)
+                seen = source.apply(seen, _mapped(draw, lambda part: part.expand(images.shape[0], *part.shape[1:])))
+            images = seen.to(images.dtype) if is_exporting() else torch.empty_like(images).copy_(seen)
         drawn: dict[str, Any] = {}
         for (source, name), draw in steps:
             if shared and name == shared[0].name:
@@ -103,7 +104,9 @@ class Sampler:
         names = {id(_parameter(network, name)): name for name in drawn}
         for_gradients = torch.is_grad_enabled() and (images.requires_grad or network.training)
         by_id = {key: drawn[name] for key, name in names.items()}
-        substitution = Substitution(by_id, len(images), self.settings.rescale, for_gradients, exact=network.training)
+        rows = None if is_exporting() else len(images)
+        exact = network.training or rows is None
+        substitution = Substitution(by_id, rows, self.settings.rescale, for_gradients, exact)
         try:
             with substitution:
                 logits = logits_in(network(images))

@@ -23,14 +23,15 @@ class RegroupedBatchError(Exception):
 class Substitution(TorchFunctionMode):
     """Inside this block, and in this thread only, convolutions and BatchNorm get drawn parameters.
 
-    `drawn` has, by a parameter's id, its value for each of the `rows` images, or one value for all. With
-    `for_gradients`, a backward pass may follow. With `exact`, every other layer runs just as torch has it.
+    `drawn` has, by a parameter's id, its value for each of the `rows` images, or one value for all. `rows` is None in
+    an export, whose batch has no size yet. With `for_gradients`, a backward pass may follow. With `exact`, every
+    other layer runs just as torch has it.
     """
 
     def __init__(
         self,
         drawn: Mapping[int, Tensor | SparseDraw],
-        rows: int,
+        rows: int | None,
         rescale: bool,
         for_gradients: bool,
         exact: bool = False,
@@ -52,14 +53,14 @@ class Substitution(TorchFunctionMode):
         return result
 
     def _take(self, parameter: Tensor, inputs: Tensor) -> Any:
-        if self._rows > 1 and len(inputs) != self._rows:
+        if self._rows not in (None, 1) and len(inputs) != self._rows:
             raise RegroupedBatchError(self)
         if self._for_gradients and _is_checkpointed():
             raise InputError(
                 "switch off activation checkpointing around the layers that are drawn: it runs them again without "
                 "the draw, so the gradients would be wrong"
             )
-        if len(inputs):
+        if self._rows is None or len(inputs):
             self.unused.discard(id(parameter))
         return self._drawn[id(parameter)]
 

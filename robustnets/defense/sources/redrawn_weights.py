@@ -37,7 +37,7 @@ class RedrawnWeights:
 
     def apply(self, values: Tensor, draw: tuple[Tensor, Tensor]) -> Tensor:
         chosen, new = draw
-        by_unit = values.reshape(len(values), -1, new.shape[2])
+        by_unit = values.reshape(values.shape[0], -1, new.shape[2])
         return by_unit.scatter(1, chosen[..., None].expand_as(new), new.to(values.dtype)).view_as(values)
 
 
