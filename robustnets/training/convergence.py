@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -42,7 +42,11 @@ class LawCourse:
             kurtosis = ((now - now.mean()) / std).pow(4).mean() - 3
             spread = std / initial.std(correction=0).to(std)
             rows.append(torch.stack([spread, kurtosis, (now - marked.to(now)).abs().mean() / std]))
-        names = {"weight_spread": statistics.median, "weight_kurtosis": statistics.median, "law_change": max}
+        names: dict[str, Callable[[list[float]], float]] = {
+            "weight_spread": statistics.median,
+            "weight_kurtosis": statistics.median,
+            "law_change": max,
+        }
         columns = torch.stack(rows).T.tolist() if rows else [[]] * len(names)
         # A layer that is constant, or began so, has no spread to measure by.
         finite = [list(filter(math.isfinite, column)) for column in columns]
