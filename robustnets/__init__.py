@@ -33,7 +33,8 @@ if TYPE_CHECKING:
     from robustnets.evaluation.verdict import Verdict as Verdict
     from robustnets.evaluation.verdict import load_verdict as load_verdict
     from robustnets.reports.frame import load_results as load_results
-    from robustnets.reports.inspection import inspect as inspect
+    from robustnets.reports.inspection.api import inspect as inspect
+    from robustnets.reports.inspection.api import spectra as spectra
     from robustnets.study.api import defend as defend
     from robustnets.study.api import fit as fit
     from robustnets.study.api import judge as judge
@@ -77,7 +78,7 @@ _HOMES = {
     "evaluate": "evaluation.evaluate",
     "fit": "study.api",
     "fit_laws": "distribution.fitting",
-    "inspect": "reports.inspection",
+    "inspect": "reports.inspection.api",
     "judge": "study.api",
     "load_dataset": "data.loading",
     "load_laws": "distribution.laws",
@@ -92,6 +93,7 @@ _HOMES = {
     "save_defense": "defense.files",
     "score": "evaluation.evaluate",
     "table": "study.api",
+    "spectra": "reports.inspection.api",
     "train": "study.api",
     "train_network": "training.fit",
     "tune": "tuning.api",

@@ -10,7 +10,7 @@ from robustnets.composition import CONF, preset_names
 from robustnets.errors import require_choice
 from robustnets.study import job
 
-VERBS = job.VERBS | {"inspect": "describe any checkpoint, or the difference between two: inspect FILE [FILE]"}
+VERBS = job.VERBS | {"inspect": "describe a checkpoint, compare two, or follow a run: inspect FILE..."}
 
 _HELP = """\
 usage: robustnets VERB [-m] [--settings FILE] [key=value ...]

@@ -54,8 +54,6 @@ class Network:
     feeds_batch_norm: set[str]
     """The weights that BatchNorm directly follows."""
     record: Record | None
-    others: list[str]
-    """The names of further tensors that bear on its answers: constants, masks, integer weights."""
 
 
 def read_checkpoint(file: str | os.PathLike[str], key: str | None = None) -> tuple[Record | None, State]:
@@ -79,22 +77,29 @@ def key_if_held(file: str | os.PathLike[str], key: str | None) -> str | None:
     return key if key is not None and prefixes_for(key, read_checkpoint(file)[1]) else None
 
 
-def read_network(source: Weights, key: str | None = None) -> Network:
-    """The weights of one network, with no model to load them into."""
+def choose_network(source: Weights, key: str | None = None, mapped: bool = False) -> tuple[Record | None, State, State]:
+    """The record if the file is ours, all the tensors of one network, and the loose tensors beside it.
+
+    With `mapped`, tensors stay in their file, and quantised ones stay so.
+    """
     label = source if isinstance(source, str | os.PathLike) else f"the {type(source).__name__}"
-    record, learned = None, None
-    beside: State = {}
-    if isinstance(source, nn.Module):
-        state = _joined(state_dicts(source, label), label)
-        learned = unwrapped(dict(source.named_parameters()))
-    elif isinstance(source, str | os.PathLike | Mapping):
-        record, groups = (None, state_dicts(source, label)) if isinstance(source, Mapping) else _read_groups(source)
-        if record or key is not None:
-            state = _joined(groups, label) if record else under_key(_joined(groups, label), str(key), label)
-        else:
-            state, beside = only_network(groups, label)
+    if isinstance(source, str | os.PathLike):
+        record, groups = _read_groups(source, mapped)
+    elif isinstance(source, nn.Module | Mapping):
+        record, groups = None, state_dicts(source, label, mapped)
     else:
         raise InputError(f"a replicate is a file, a module or a state dict, not {type(source).__name__}")
+    if record or isinstance(source, nn.Module):
+        return record, _joined(groups, label), {}
+    if key is not None:
+        return None, under_key(_joined(groups, label), str(key), label), {}
+    return None, *only_network(groups, label)
+
+
+def read_network(source: Weights, key: str | None = None) -> Network:
+    """The weights of one network, with no model to load them into."""
+    record, state, _ = choose_network(source, key)
+    learned = unwrapped(dict(source.named_parameters())) if isinstance(source, nn.Module) else None
     if not (record or learned):
         state = {name: tensor for name, tensor in state.items() if not is_bookkeeping(name, tensor)}
     parameters = {
@@ -108,8 +113,7 @@ def read_network(source: Weights, key: str | None = None) -> Network:
             layer = name
         elif layer and name.endswith("running_var") and tensor.shape == state[layer].shape[:1]:
             feeding.add(layer)
-    beside |= {name: tensor for name, tensor in state.items() if not (tensor.is_floating_point() or name in parameters)}
-    return Network(parameters, feeding, record, [name for name, one in beside.items() if not is_bookkeeping(name, one)])
+    return Network(parameters, feeding, record)
 
 
 def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) -> None:
@@ -191,11 +195,11 @@ def _refuse_unused(model: nn.Module, unused: State, loaded: State, prefix: str, 
     raise InputError("\n  ".join(lines))
 
 
-def _read_groups(file: str | os.PathLike[str]) -> tuple[Record | None, dict[str, State]]:
-    record, content = open_checkpoint(Path(file).expanduser())
+def _read_groups(file: str | os.PathLike[str], mapped: bool = False) -> tuple[Record | None, dict[str, State]]:
+    record, content = open_checkpoint(Path(file).expanduser(), mapped)
     if record and isinstance(content, dict):
         return record, {"": content}
-    if groups := state_dicts(content, file):
+    if groups := state_dicts(content, file, mapped):
         return None, groups
     if isinstance(content, Inert):
         raise needs_trust(file, "holds a Python object with no weights to be seen")

@@ -9,9 +9,12 @@ from torch import Tensor
 
 from robustnets.errors import InputError
 from robustnets.storage.contents import State, constant_role, is_parameter, unwrapped
+from robustnets.storage.mapped import copied
 
 TOP = "."
 """The key of a file's top level."""
+
+_COMPARED = 2**24  # bytes at a time
 
 
 def only_network(groups: dict[str, State], source: object) -> tuple[State, State]:
@@ -37,7 +40,8 @@ def sole_prefix(networks: dict[str, State], source: object) -> str:
     """The shortest prefix, if all the networks are copies of one."""
     prefixes = sorted(networks, key=len)
     first = networks[prefixes[0]]
-    if all(first.keys() == one.keys() and all(identical(first[n], one[n]) for n in one) for one in networks.values()):
+    others = [networks[prefix] for prefix in prefixes[1:]]
+    if all(first.keys() == one.keys() and all(identical(first[n], one[n]) for n in one) for one in others):
         return prefixes[0]
     keys = listed([prefix.removesuffix(".") or f"{TOP} (the top level)" for prefix in prefixes])
     raise InputError(
@@ -84,7 +88,9 @@ def _twins(state: State) -> dict[str, State]:
     for start in word_starts(anchors[0]) if anchors else []:
         rest = anchors[0][start:]
         prefixes = sorted((name.removesuffix(rest) for name in anchors if name.endswith(rest)), key=len)
-        if not 1 < len(prefixes) <= len(matrices) / 2 or any(re.search(r"(^|\.)\d+\.$", p) for p in prefixes):
+        unnumbered = {re.sub(r"(^|\.)\d+\.", ".", prefix) for prefix in prefixes}
+        numbered = len(unnumbered) < len(prefixes) or any(re.search(r"(^|\.)\d+\.$", p) for p in prefixes)
+        if not 1 < len(prefixes) <= len(matrices) / 2 or numbered:
             continue  # numbered prefixes are the blocks of one network
         twins: dict[str, State] = {prefix: {} for prefix in prefixes}
         for name, tensor in state.items():
@@ -109,7 +115,9 @@ def matrices_of(state: State) -> State:
 def identical(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
-    return torch.equal(*(tensor.contiguous().flatten().view(torch.uint8) for tensor in (first, second)))
+    plain = (tensor.dequantize() if tensor.is_quantized else tensor for tensor in (first, second))
+    pieces = (tensor.contiguous().flatten().view(torch.uint8).split(_COMPARED) for tensor in plain)
+    return all(torch.equal(copied(a, torch.uint8), copied(b, torch.uint8)) for a, b in zip(*pieces, strict=True))
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:

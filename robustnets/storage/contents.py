@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from robustnets.errors import InputError, first_line
+from robustnets.storage.packed import is_packed, with_packed_opened
 from robustnets.storage.pickles import Inert
 
 State = dict[str, Tensor]
@@ -44,7 +45,7 @@ _NO_LAYER = re.compile(
 )
 
 
-def state_dicts(content: object, source: object) -> dict[str, State]:
+def state_dicts(content: object, source: object, keep_quantised: bool = False) -> dict[str, State]:
     """Each group of tensors that training may have set, by the prefix that leads to it, such as `model_ema.`.
 
     Tensors come dense, with values. Optimiser state and logged figures are left out.
@@ -60,7 +61,7 @@ def state_dicts(content: object, source: object) -> dict[str, State]:
     # Lightning's hyperparameters often hold the network itself, whose tensors are those of the state dict.
     plain = {_place(one) for prefix, state in groups.items() if prefix not in from_modules for one in state.values()}
     groups = {
-        prefix: unwrapped({name: _dense(tensor) for name, tensor in state.items()})
+        prefix: unwrapped({name: _dense(tensor, keep_quantised) for name, tensor in state.items()})
         for prefix, state in groups.items()
         if prefix not in from_modules
         or not plain
@@ -95,7 +96,8 @@ def constant_role(name: str, tensor: Tensor) -> str | None:
 
 def is_parameter(name: str, tensor: Tensor) -> bool:
     """Whether a tensor of a state dict can have been learned by gradient descent."""
-    return (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() > 0 and not name.endswith(_RUNNING)
+    is_real = tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized
+    return is_real and tensor.numel() > 0 and not name.endswith(_RUNNING)
 
 
 def is_bookkeeping(name: str, tensor: Tensor) -> bool:
@@ -137,6 +139,7 @@ def _tensors(content: object, source: object) -> Iterator[tuple[str, str, Tensor
         children = _children(holder)
         if isinstance(children.get("_modules"), dict):
             children, module = _module_children(children), path if module is None else module
+        children = with_packed_opened(children)
         entries += len(children) + 1
         if depth > DEEPEST or entries > MOST_ENTRIES:
             raise InputError(f"{source} is nested over {DEEPEST} deep, or has over {MOST_ENTRIES:,} entries")
@@ -180,7 +183,8 @@ def _module_children(attributes: Mapping[Any, Any]) -> dict[Any, Any]:
     unsaved = _children(unsaved).get(0, []) if isinstance(unsaved, Inert) else unsaved or []
     saved = {name: buffer for name, buffer in buffers.items() if name not in unsaved}
     constants = {name: value for name, value in {**attributes, **buffers}.items() if _CONSTANT.search(str(name))}
-    return {**parameters, **saved, **constants, **modules}
+    packed = {"_packed_params": next(filter(is_packed, attributes.values()), None)}
+    return {**parameters, **saved, **constants, **packed, **modules}  # a submodule may have that name too
 
 
 def _without_bookkeeping(prefix: str, held: State) -> State:
@@ -189,7 +193,7 @@ def _without_bookkeeping(prefix: str, held: State) -> State:
     if any(
         tensor.ndim and (name == "weight" or "." in name or (tensor.ndim > 1 and not _is_logged(name, tensor)))
         for name, tensor in held.items()
-        if tensor.is_nested or is_parameter(name, tensor)
+        if tensor.is_nested or is_parameter(name, tensor) or (tensor.ndim > 1 and name.endswith("weight"))
     ):
         return held
     return {
@@ -228,8 +232,10 @@ def _place(tensor: Tensor) -> int:
     return tensor.data_ptr() if tensor.layout == torch.strided else id(tensor)
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    return tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense().resolve_conj()
+def _dense(tensor: Tensor, keep_quantised: bool) -> Tensor:
+    if tensor.is_quantized:
+        return tensor if keep_quantised else tensor.detach().dequantize()
+    return tensor.detach().to_dense().resolve_conj()
 
 
 def _completed(state: State, networks: list[State]) -> State:

@@ -11,6 +11,8 @@ INDEX_ENDING = ".index.json"
 
 _ENDINGS = (".safetensors", ".ckpt", ".pt", ".pth", ".th", ".bin", ".tar", INDEX_ENDING)
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=\.)")
+_UNTRAINED = re.compile(r"(?i)init|start|untrained")
+_DIGITS = 20  # more than a count of steps or a time stamp has
 _HUGGING_FACE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 # What Hugging Face's Trainer and Accelerate save beside the weights.
 _TRAINER_FILES = re.compile(r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|training_args)(_\d+)?\.\w+")
@@ -29,6 +31,42 @@ def find_checkpoints(patterns: object) -> list[Path]:
             raise InputError(f"no checkpoint at {path}")
         found += files
     return list(dict.fromkeys(found))
+
+
+def checkpoints_of_run(pattern: Path) -> list[Path]:
+    """Those in a folder, or else in its subfolders, or those that a glob matches; in the order of training.
+
+    Whatever names none is returned as it is, so that opening it says why.
+    """
+    if pattern.is_dir():
+        files = checkpoints_at(pattern)
+        for depth in ("*/", "*/*/"):  # as in checkpoint-500/ and version_0/checkpoints/
+            files = files or [file for one in pattern.glob(depth) if one.name[0] != "." for file in checkpoints_at(one)]
+    elif pattern.exists():
+        return [pattern]
+    else:
+        matches = map(Path, glob.glob(str(pattern), recursive=True))  # noqa: PTH207
+        files = list({file for match in matches for file in checkpoints_at(match)})
+        files = [file for file in files if file.name.lower().endswith(_ENDINGS)] or files
+
+    def stage(file: Path) -> int:  # a name with no number, such as best or last, goes after those with one
+        return 1 if re.search(r"\d", file.stem) else 0 if _UNTRAINED.search(file.stem) else 2
+
+    files.sort(key=lambda file: (natural_key(str(file.parent)), stage(file), natural_key(file.name)))
+    return files or [pattern]
+
+
+def in_natural_order(files: list[Path]) -> list[Path]:
+    """Files whose names differ only in their numbers, put in the order of those. Other files keep their places."""
+    alike: dict[str, list[Path]] = {}
+    for file in sorted(files, key=lambda file: natural_key(str(file)), reverse=True):
+        alike.setdefault(re.sub(r"\d+", "0", str(file)), []).append(file)
+    return [alike[re.sub(r"\d+", "0", str(file))].pop() for file in files]
+
+
+def natural_key(name: str) -> str:
+    """Sorts `epoch2` before `epoch10`."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(_DIGITS), name)
 
 
 def checkpoints_at(path: Path) -> list[Path]:

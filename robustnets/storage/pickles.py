@@ -76,29 +76,37 @@ def _array(raw: bytes | str, dtype: Inert, shape: tuple[int, ...], order: Any) -
     return torch.from_numpy(values.reshape(shape, order="F" if order == "F" else "C").astype(code))
 
 
-def defused(file: IO[bytes]) -> IO[bytes]:
-    """What to give `torch.load(weights_only=True)`: the file, or a translated copy if it needs one."""
+def translated(file: IO[bytes]) -> tuple[list[bytes], bool]:
+    """The file's pickles, translated: a zip archive's one, or the older format's five. And whether torch needs that."""
     torch.serialization.add_safe_globals([Inert])
     file.seek(0)
     is_zip = file.read(2) == b"PK"
     file.seek(0)
-    if is_zip:
-        with zipfile.ZipFile(file) as archive:
-            name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
-            entry: Any = archive.getinfo(name)
-            entry.CRC = entry.CRC or None  # torch can be told to write no checksums
-            translated, changed = _translated(io.BytesIO(archive.read(entry)))
-        if changed:
-            file.seek(0)
-            with zipfile.ZipFile(file := io.BytesIO(file.read()), "a") as archive:
-                archive.filelist.remove(archive.NameToInfo.pop(name))
-                archive.writestr(name, translated)
-    else:
+    if not is_zip:
         pickles, changes = zip(*(_translated(file) for _ in range(_LEGACY_PICKLES)), strict=True)
-        if any(changes):
-            file = io.BytesIO(b"".join([*pickles, file.read()]))
+        return list(pickles), any(changes)
+    with zipfile.ZipFile(file) as archive:
+        entry: Any = archive.getinfo(_pickle_name(archive))
+        entry.CRC = entry.CRC or None  # torch can be told to write no checksums
+        content, changed = _translated(io.BytesIO(archive.read(entry)))
+    return [content], changed
+
+
+def with_pickles(file: IO[bytes], pickles: list[bytes]) -> IO[bytes]:
+    """A copy of the file in which `pickles`, just read from it and translated, replace its own."""
+    if len(pickles) == _LEGACY_PICKLES:
+        file = io.BytesIO(b"".join([*pickles, file.read()]))
+    else:
+        file.seek(0)
+        with zipfile.ZipFile(file := io.BytesIO(file.read()), "a") as archive:
+            archive.filelist.remove(archive.NameToInfo.pop(name := _pickle_name(archive)))
+            archive.writestr(name, pickles[0])
     file.seek(0)
     return file
+
+
+def _pickle_name(archive: zipfile.ZipFile) -> str:
+    return next(name for name in archive.namelist() if name.endswith("/data.pkl"))
 
 
 def _translated(stream: IO[bytes]) -> tuple[bytes, bool]:

@@ -1,0 +1,1 @@
+"""Describing any checkpoint, the difference between two, or the course of many."""
