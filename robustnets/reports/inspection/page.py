@@ -13,6 +13,7 @@ from robustnets.reports.inspection.result import Checkpoint, Inspection
 from robustnets.reports.page import Block, render
 
 _POINTS = 60  # of a spectrum's curve
+_FEW = 6  # checkpoints; the table of more is folded
 _TITLES = {
     "norm": "Norm",
     "change": "Change since the first checkpoint",
@@ -40,7 +41,7 @@ _TERMS = {
 
 def page_of(found: Inspection) -> str:
     labels = [one.label for one in found.checkpoints]
-    title = f"{labels[0]} to {labels[-1]}" if len(labels) > 2 else " against ".join(labels)
+    title = f"The course of {len(labels)} checkpoints" if len(labels) > 2 else " against ".join(labels)
     return render(title, "robustnets inspect", list(_blocks(found)))
 
 
@@ -50,7 +51,7 @@ def _blocks(found: Inspection) -> Iterator[Block]:
     yield from (Block(text=line) for line in found.about)
     yield Block("What looks wrong", 2, "" if found.findings else "Nothing.", warnings=found.warnings)
     if len(run) > 2:
-        yield Block("Checkpoints", 2, table=found.checkpoint_rows)
+        yield Block("Checkpoints", 2, table=found.checkpoint_rows, folded=f"All {len(run)}" * (len(run) > _FEW))
 
     steps = _steps(run)
     by_name = [{row["tensor"]: row for row in one.rows} for one in run]
@@ -66,7 +67,8 @@ def _blocks(found: Inspection) -> Iterator[Block]:
     if charts := [chart for key in _TITLES for chart in _depth_chart(key, plotted)]:
         text = "Each point is a weight matrix or a convolution's kernel, in the order of the table below."
         yield Block("All layers", 2, text, charts=charts)
-    yield Block("One tensor", 2, "Its values with their law, and its spectrum.", gallery=gallery)
+    text = "Its values with their law, and its spectrum." + " Then each measure, through the run." * (len(run) > 2)
+    yield Block("One tensor", 2, text, gallery=gallery)
 
     table = found.shown_rows
     terms = {term: meaning for term, meaning in _TERMS.items() if any(row.get(term) is not None for row in table)}
@@ -93,7 +95,8 @@ def _curve(name: str, points: Sequence[tuple[int, float | None, str]], colour: i
 
 def _chart(key: str, x_label: str, series: list[Series]) -> list[Chart]:
     words = key.replace("_", " ")
-    return [Chart(_TITLES[key], x_label, words, series, caption=f"{words.capitalize()}: {_TERMS[words]}.")]
+    y_range = None if any(y for one in series for y in one.y) else (0, 1)
+    return [Chart(_TITLES[key], x_label, words, series, y_range, caption=f"{words.capitalize()}: {_TERMS[words]}.")]
 
 
 def _course_charts(steps: tuple[str, list[int]], labels: list[str], rows: list[Row]) -> Iterator[Chart]:

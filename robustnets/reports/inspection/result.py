@@ -102,11 +102,11 @@ class Inspection:
     def checkpoint_rows(self) -> Table:
         """For people: a row for each checkpoint of a run."""
         table = []
-        for number, one in enumerate(self.checkpoints, 1):
+        for one in self.checkpoints:
             norms = [row["norm"] for row in one.rows]
             alphas = [row["alpha"] for row in one.rows if row["alpha"]]
             table.append(
-                {"number": number, "checkpoint": one.label}
+                {"checkpoint": one.label}
                 | {"norm": None if None in norms else sum(norm * norm for norm in norms) ** 0.5}
                 | {"median alpha": statistics.median(alphas) if alphas else None}
                 | {key.replace("_", " "): sum(row[key] or 0 for row in one.rows) or None for key in _COUNTS}
