@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from robustnets.training.recipes import Recipe as Recipe
     from robustnets.tuning.api import retrain as retrain
     from robustnets.tuning.api import tune as tune
+    from robustnets.uncertainty.bootstrap import bootstrap as bootstrap
 
 # Imported on first use, so that `--help` and serving never pay for the rest.
 _HOMES = {
@@ -72,6 +73,7 @@ _HOMES = {
     "Torchattacks": "attacks.bridge",
     "Verdict": "evaluation.verdict",
     "WeightNoise": "defense.sources",
+    "bootstrap": "uncertainty.bootstrap",
     "certify": "evaluation.evaluate",
     "compare": "distribution.comparison",
     "defend": "study.api",

@@ -7,10 +7,11 @@ from scipy import stats
 from torch import nn
 
 import robustnets as rn
-from robustnets.distribution.alignment import align
+from robustnets.distribution.alignment import Aligner
 from robustnets.distribution.laws import FAMILIES
 from robustnets.distribution.settings import LawSettings
 from robustnets.distribution.summary import merge, summarise
+from robustnets.distribution.symmetries import wiring_of
 from robustnets.models.architecture import Architecture
 from robustnets.storage.checkpoints import read_network
 from robustnets.storage.records import Record, write_record
@@ -223,6 +224,11 @@ def test_stored_laws_are_checked(tmp_path, family, change, message):
 def test_unusable_replicates_are_named(networks, message):
     with pytest.raises(rn.InputError, match=message):
         rn.fit_laws(networks)
+
+
+def align(network, reference):
+    aligner = Aligner(reference, wiring_of(reference))
+    return aligner.apply(network.parameters, aligner.match(network)[0], rescale=True)
 
 
 def test_a_known_permutation_and_rescaling_are_undone():

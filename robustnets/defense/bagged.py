@@ -9,11 +9,12 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from robustnets.data import seen
 from robustnets.defense.ensemble import RandomEnsemble, log_mean_probability, require_pixels
 from robustnets.defense.sites import own_copy
-from robustnets.distribution.networks import as_list
+from robustnets.distribution.networks import as_list, model_among
 from robustnets.errors import InputError
 from robustnets.hardware import device_of, rows_per_call
 from robustnets.outputs import logits_in
@@ -37,8 +38,7 @@ class Bagged(nn.Module):
         """
         super().__init__()
         listed = as_list(replicates)
-        if model is None:
-            model = next((one for one in listed if isinstance(one, nn.Module)), None)
+        model = model_among(model, *listed)
         self.networks = nn.ModuleList(network_of(one, model, key) for one in listed)
         for number, network in enumerate(self.networks):
             if not all(parameter.isfinite().all() for parameter in network.parameters()):
@@ -55,7 +55,7 @@ class Bagged(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """(N, classes): the log of the networks' mean probability."""
-        return log_mean_probability(torch.stack([logits_in(network(images)) for network in self.networks]).float())
+        return log_mean_probability(torch.stack([class_logits(network, images) for network in self.networks]))
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Tensor:
@@ -84,8 +84,6 @@ def network_of(replicate: Weights, model: nn.Module | None, key: str | None = No
     """A new module in eval mode that holds the replicate's weights."""
     from robustnets.defense.files import load_model
 
-    if not isinstance(model, nn.Module | None):
-        raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     if isinstance(replicate, nn.Module):
         network = own_copy(replicate)
     elif isinstance(replicate, str | os.PathLike):
@@ -102,6 +100,14 @@ def network_of(replicate: Weights, model: nn.Module | None, key: str | None = No
     if isinstance(network, RandomEnsemble | Bagged):
         raise InputError(f"a replicate is one network, and not a {type(network).__name__}")
     return network
+
+
+def class_logits(network: nn.Module, images: Tensor) -> Tensor:
+    """(N, classes). A single output is the log-odds of class 1, as in logistic regression."""
+    logits = logits_in(network(images)).float()
+    if logits.ndim > 2:
+        raise InputError(f"a replicate must return (images, classes) logits, not a shape of {tuple(logits.shape)}")
+    return functional.pad(logits.reshape(-1, 1), (1, 0)) if logits.shape[1:] in ((), (1,)) else logits
 
 
 def _beside_weights(network: nn.Module) -> object:

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable
 
-from robustnets.distribution.alignment import align
+from torch import nn
+
+from robustnets.distribution.alignment import Aligner
 from robustnets.distribution.centred import Spread
 from robustnets.distribution.choice import choose_law
 from robustnets.distribution.laws import Laws
-from robustnets.distribution.networks import as_list, each_network
+from robustnets.distribution.networks import as_list, each_network, model_among
 from robustnets.distribution.settings import LawSettings
 from robustnets.distribution.summary import Summary, merge, sorted_values, summarise
+from robustnets.distribution.symmetries import wiring_of
 from robustnets.errors import InputError
 from robustnets.quantities import takes
 from robustnets.storage.checkpoints import Weights
@@ -24,6 +27,7 @@ def fit_laws(
     family: str = _DEFAULT.family,
     reference: Weights | None = None,
     *,
+    model: nn.Module | None = None,
     key: str | None = None,
 ) -> Laws:
     """A law for every weight and bias tensor of `replicates`: files, modules or state dicts of one architecture.
@@ -31,11 +35,14 @@ def fit_laws(
     Args:
         reference: the network that `weight` and `filter` laws line up with and centre on. Without one,
             they line up with the first replicate and centre on the replicates' mean.
+        model: the architecture by which those laws line units up, if it is not ours and no network is a module.
         key: which network to take from checkpoints that hold several, such as `model_ema`.
     """
     LawSettings.parse({"scope": scope, "family": family})
     listed = as_list(replicates)
-    return _layer_laws(listed, family, key) if scope == "layer" else _centred_laws(listed, scope, reference, key)
+    if scope == "layer":
+        return _layer_laws(listed, family, key)
+    return _centred_laws(listed, scope, reference, model_among(model, reference, *listed), key)
 
 
 def _layer_laws(replicates: list[Weights], family: str, key: str | None) -> Laws:
@@ -52,16 +59,19 @@ def _layer_laws(replicates: list[Weights], family: str, key: str | None) -> Laws
     return Laws({name: choose_law(held, shapes[name], family) for name, held in folds.items()})
 
 
-def _centred_laws(replicates: list[Weights], scope: str, reference: Weights | None, key: str | None) -> Laws:
+def _centred_laws(
+    replicates: list[Weights], scope: str, reference: Weights | None, model: nn.Module | None, key: str | None
+) -> Laws:
     networks = each_network([replicates[0] if reference is None else reference, *replicates], key)
-    model = next(networks)
-    spreads = {name: Spread(tensor.shape, scope == "filter") for name, tensor in model.parameters.items()}
+    first = next(networks)
+    aligner = Aligner(first, wiring_of(first, model))
+    spreads = {name: Spread(tensor.shape, scope == "filter") for name, tensor in first.parameters.items()}
     if len(replicates) == 1:  # the reference is then the second opinion
-        networks = iter([model, *networks])
+        networks = iter([first, *networks])
     for network in networks:
-        for name, tensor in align(network, model).items():
-            spreads[name].add(tensor)
+        for name, tensor in aligner.apply(network.parameters, aligner.match(network)[0], rescale=True).items():
+            spreads[name].add(tensor.float())
     if not any(spread.squares.any() for spread in spreads.values()) and len(replicates) == 1:
         raise InputError(f"a {scope} law measures how networks differ, so it needs two; or use the layer scope")
-    centres = {} if reference is None else model.parameters
+    centres = {} if reference is None else first.parameters
     return Laws({name: spread.law(centres.get(name)) for name, spread in spreads.items()})

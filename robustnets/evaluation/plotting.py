@@ -13,7 +13,7 @@ _BLUE, _GREY = "#0072B2", "#BBBBBB"
 _MOST_TICKS = 20
 
 
-class _NotebookFigure(Figure):
+class NotebookFigure(Figure):
     """It shows in a notebook without pyplot, which would keep every figure alive."""
 
     def _repr_png_(self) -> bytes:
@@ -23,7 +23,7 @@ class _NotebookFigure(Figure):
 
 def plot(verdict: Verdict) -> Figure:
     count = 1 + bool(verdict.labels) + bool(verdict.curve)
-    figure = _NotebookFigure(figsize=(4.4 * count, 3.4), layout="constrained")
+    figure = NotebookFigure(figsize=(4.4 * count, 3.4), layout="constrained")
     figure.suptitle(verdict.title + " (unreliable)" * bool(verdict.unreliable))
     panels = list(figure.subplots(1, count, sharey=True, squeeze=False)[0])
     panels[0].set(ylim=(0, 100), ylabel="accuracy, %")

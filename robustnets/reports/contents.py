@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from robustnets.reports import figures, tables
+from robustnets.reports.bootstrap import bootstrap_blocks
 from robustnets.reports.claims import claims
 from robustnets.reports.defenses import defense_table, frontier_charts, tuning_table
 from robustnets.reports.findings import findings, of_the_source
@@ -73,6 +74,7 @@ def _model_blocks(study: Study) -> Iterator[Block]:
     yield from _defense_blocks(study)
     yield from replicate_blocks(study)
     yield from _law_blocks(study)
+    yield from bootstrap_blocks(study)
 
 
 def _defense_blocks(study: Study) -> Iterator[Block]:

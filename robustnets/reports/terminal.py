@@ -9,7 +9,7 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
-from robustnets.reports import tables
+from robustnets.reports import bootstrap, tables
 from robustnets.reports.claims import claims
 from robustnets.reports.defenses import tuning_table
 from robustnets.reports.findings import of_the_source
@@ -88,6 +88,7 @@ def summarise(results: Sequence[Result], verb: str) -> None:
                 say(f"{study.title}: {row['replicate']} is left out ({row['status']}).", "yellow")
         if verb == "fit" or whole:
             _laws(study, in_full=verb == "fit")
+            _bootstraps(study, in_full=verb == "fit")
         for result in of_kind(study.results, "defense") if verb != "report" else []:
             if table := tuning_table(result):
                 say("\nOn the tuning images:")
@@ -138,6 +139,19 @@ def _laws(study: Study, in_full: bool) -> None:
     for result in of_kind(study.results, "variance")[-1:] if in_full else []:
         say("\nThe share of the variation due to each:")
         show(tables.variance_table(result))
+
+
+def _bootstraps(study: Study, in_full: bool) -> None:
+    for result in bootstrap.bootstraps_of(study):
+        if "rows" in result.held:
+            say(f"\n{bootstrap.alignment_line(result)}")
+            if in_full and len(result.held["rows"]) <= _LONG:
+                show(bootstrap.weight_table(result))
+        for warning in bootstrap.warnings_of(result):
+            say(warning, "yellow")
+        if in_full and "predictions" in result.held:
+            say(f"\n{bootstrap.prediction_line(result)}")
+            show(bootstrap.bagging_table(result))
 
 
 def _verdict(study: Study, result: Result) -> None:

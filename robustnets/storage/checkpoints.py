@@ -54,6 +54,8 @@ class Network:
     feeds_batch_norm: set[str]
     """The weights that BatchNorm directly follows."""
     record: Record | None
+    tensors: State
+    """Its whole state dict, with running statistics."""
 
 
 def read_checkpoint(file: str | os.PathLike[str], key: str | None = None) -> tuple[Record | None, State]:
@@ -113,7 +115,7 @@ def read_network(source: Weights, key: str | None = None) -> Network:
             layer = name
         elif layer and name.endswith("running_var") and tensor.shape == state[layer].shape[:1]:
             feeding.add(layer)
-    return Network(parameters, feeding, record)
+    return Network(parameters, feeding, record, state | parameters)
 
 
 def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) -> None:

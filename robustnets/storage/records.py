@@ -20,9 +20,10 @@ REVISIONS = {
     "dataset": 1,
     "replicate": 1,
     "retrained": 1,
-    "laws": 1,
+    "laws": 2,
     "comparison": 2,
     "variance": 1,
+    "bootstrap": 1,
     "defense": 1,
     "verdict": 3,
 }
@@ -33,6 +34,7 @@ FOLDERS = {
     "laws": "laws",
     "comparison": "comparisons",
     "variance": "comparisons",
+    "bootstrap": "bootstraps",
     "defense": "defenses",
     "verdict": "verdicts",
 }

@@ -29,6 +29,7 @@ from robustnets.study.settings import BUILT_IN, Settings
 from robustnets.study.workspace import shared_dataset
 from robustnets.training.outcome import stored_status
 from robustnets.training.recipes import Recipe
+from robustnets.uncertainty.bootstrap import Bootstrap
 
 Group = str | Mapping[str, Any]
 """A preset's name; or settings, among which `name` may choose a preset."""
@@ -43,6 +44,8 @@ class Fitted:
     """By what they were fitted to, such as `bootstrap`; a weight or filter law's name also has its scope."""
     comparisons: dict[tuple[str, str], Comparison]
     """By the two groups that were compared."""
+    bootstraps: dict[str, Bootstrap]
+    """By the kind of replicate, as `robustnets.bootstrap` gives it. Its units are lined up when first needed."""
 
 
 @takes(Settings)
@@ -109,13 +112,15 @@ def train(
 @takes(Settings)
 def fit(model: AnyModel = None, data: AnyData = None, **settings: Any) -> Fitted:
     """Fit laws and compare the kinds of replicate, as `robustnets fit` does. The arguments are those of `plan`."""
-    fitted = Fitted({}, {})
+    fitted = Fitted({}, {}, {})
     for step in _done("fit", model, data, settings).steps:
         if step.kind == "laws":
             law = step.settings["law"]
             fitted.laws[f"{law['source']} {law['scope']}".removesuffix(" layer")] = step.load()
         elif step.kind == "comparison":
             fitted.comparisons[tuple(step.settings["groups"])] = step.load()
+        elif step.kind == "bootstrap" and "rows" in step.record.result:
+            fitted.bootstraps[step.settings["group"]] = step.load()
     return fitted
 
 

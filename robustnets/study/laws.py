@@ -1,4 +1,4 @@
-"""The steps that fit laws and compare groups of replicates."""
+"""The steps that fit laws, compare groups of replicates, and summarise a bootstrap."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,6 +17,8 @@ from robustnets.storage.records import read_record, write_record
 from robustnets.study.steps import Finish, Given, Step
 from robustnets.study.workspace import Network, Workspace
 from robustnets.training.designs import Design
+from robustnets.uncertainty.bootstrap import Bootstrap
+from robustnets.uncertainty.summary import MOST_IMAGES, summarise_predictions, summarise_weights
 
 _SECONDS_A_NETWORK = 0.25  # for the estimate of time
 
@@ -33,7 +35,13 @@ def laws_step(
 
     def make(path: Path, finish: Finish) -> None:
         sound = _sound(space, replicates, source)
-        laws = fit_laws(sound, scope, family, _weights(space, reference) if reference else None)
+        laws = fit_laws(
+            sound,
+            scope,
+            family,
+            _weights(space, reference) if reference else None,
+            model=_own(space) if scope != "layer" else None,
+        )
         described, tensors = laws.to_stored()
         write_record(path, finish({"laws": described, "replicates": len(sound)}), tensors)
 
@@ -93,6 +101,48 @@ def variance_step(
         read=lambda path: read_record(path)[0].result["rows"],
         seconds=lambda: len(crossed) * _SECONDS_A_NETWORK,
     )
+
+
+def bootstrap_step(
+    space: Workspace, lineage: dict[str, Any], group: str, replicates: Sequence[Network], seeds: Sequence[Network] = ()
+) -> Step[Bootstrap]:
+    """Each weight across a group; and each prediction, unless they are a user's files, which come without data."""
+    has_data = not space.settings.checkpoint
+
+    def bootstrap() -> Bootstrap:
+        files, further = ([one.path for one in held if one.is_sound and one.path] for held in (replicates, seeds))
+        shape = space.data.test.images.shape[1:] if has_data else None
+        return Bootstrap(files, model=_own(space), seeds=further, shape=shape, key=space.settings.checkpoint_key)
+
+    def make(path: Path, finish: Finish) -> None:
+        held: dict[str, Any] = {"replicates": sum(one.is_sound for one in replicates), "notes": []}
+        try:
+            held |= summarise_weights(found := bootstrap())
+            if has_data:
+                has_bags = any("oob_accuracy" in one.record.result for one in replicates if isinstance(one, Step))
+                held["predictions"] = summarise_predictions(found, space.data, has_bags, space.device)
+        except InputError as error:  # such as too few sound replicates, which the study's other steps can bear
+            held["notes"].append(f"Left unfinished: {error}.")
+        write_record(path, finish(held))
+
+    def seconds() -> float:
+        passes = min(MOST_IMAGES, len(space.data.test)) * space.training_pass_seconds / 2 if has_data else 0
+        return (len(replicates) + len(seeds)) * (_SECONDS_A_NETWORK + passes)
+
+    return Step(
+        kind="bootstrap",
+        label=f"{lineage['model']['name']} {group} intervals",
+        out=space.settings.out,
+        settings=lineage | {"group": group},
+        inputs=_numbered(group, replicates) | _numbered("seed", seeds),
+        make=make,
+        read=lambda _: bootstrap(),
+        seconds=seconds,
+    )
+
+
+def _own(space: Workspace) -> nn.Module | None:
+    return None if space.job.own_model is None else space.build(0)
 
 
 def _numbered(name: str, networks: Sequence[Network]) -> dict[str, Network]:

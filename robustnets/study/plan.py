@@ -15,7 +15,7 @@ from robustnets.storage.records import content_hash
 from robustnets.study.defenses import committee_step, ensemble_step, retraining_step, tuning_step
 from robustnets.study.files import for_each_file
 from robustnets.study.keys import keyed
-from robustnets.study.laws import comparison_step, laws_step, variance_step
+from robustnets.study.laws import bootstrap_step, comparison_step, laws_step, variance_step
 from robustnets.study.replicates import replicate_step
 from robustnets.study.steps import Given, Step, with_inputs
 from robustnets.study.verdicts import under_every_threat, verdict_step
@@ -55,6 +55,8 @@ class _Planner:
         if settings.checkpoint:
             files = {"checkpoints": space.checkpoints, "others": [space.given(one, True) for one in settings.against]}
             steps = [self._laws(name, group, settings.law.scope) for name, group in files.items() if group]
+            if len(space.checkpoints) > 1:
+                steps.append(bootstrap_step(space, self._lineage, "checkpoints", space.checkpoints))
             return steps + ([comparison_step(space, self._lineage, files)] if settings.against else [])
         kinds = dict.fromkeys(settings.replicates.kinds)
         steps = [self._laws(kind, self._group(kind), "layer") for kind in kinds]
@@ -65,6 +67,10 @@ class _Planner:
             steps.append(comparison_step(space, self._lineage, {name: self._group(name) for name in (kind, control)}))
         if "crossed" in kinds and settings.replicates.count > 1:
             steps.append(variance_step(space, self._lineage, self._group("crossed")))
+        for kind in kinds if settings.replicates.count > 1 else ():
+            if kind != "seed":
+                seeds = self._group("seed") if "seed" in kinds and kind in ("bootstrap", "bayesian") else []
+                steps.append(bootstrap_step(space, self._lineage, kind, self._group(kind), seeds))
         return steps
 
     def defend(self) -> Sequence[Step[nn.Module]]:

@@ -94,7 +94,7 @@ class Step(Generic[Value]):
         return self._file(key_of(self.kind, self.settings, self._digests))
 
     def _file(self, key: str) -> Path:
-        is_plain = self.kind in ("comparison", "variance", "verdict") and not self.is_part
+        is_plain = self.kind in ("comparison", "variance", "bootstrap", "verdict") and not self.is_part
         folder, ending = "parts" if self.is_part else FOLDERS[self.kind], ".json" if is_plain else ".safetensors"
         return self.out / folder / f"{re.sub(r'[^A-Za-z0-9_]+', '-', self.label)[:80]}-{key}{ending}"
 
