@@ -337,6 +337,15 @@ def test_a_descent_never_waits_for_its_device(norm, noisy):
     assert points.shape == images.shape and victim.usage["gradients"] == 18
 
 
+@pytest.mark.parametrize("function", [rn.score, rn.certify])
+def test_what_runs_no_attack_refuses_an_attacks_settings(function):
+    for name, value in {"eps": "8/255", "norm": "l2", "attacks": ["pgd"], "queries": 10, "target": 1}.items():
+        with pytest.raises(rn.InputError, match=f"runs no attack, so {name} would have no effect"):
+            function(plain(), IMAGES, LABELS, **{name: value})
+    with pytest.raises(rn.InputError, match="did you mean batch_size"):
+        function(plain(), IMAGES, LABELS, batchsize=4)
+
+
 def test_training_images_are_refused(base, digits):
     with pytest.raises(rn.InputError, match="was trained on"):
         rn.evaluate(Wrapped(base), digits.train.images[:9], digits.train.labels[:9])

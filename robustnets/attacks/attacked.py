@@ -61,7 +61,10 @@ def victim_of(model: nn.Module, images: Tensor, labels: Tensor, ball: Ball, grad
     if gradients:
         victim = with_approximations(victim, images, Goal.untargeted(labels, victim.classes), ball)
         if not victim.approximations:
-            raise InputError("this attack needs a gradient, and the model gives none")
+            raise InputError(
+                "this attack needs a gradient, and the model gives none; pass robustnets.evaluate an approximation, "
+                "or use a query attack such as square"
+            )
     return victim
 
 

@@ -38,7 +38,10 @@ def probe(
     sample, truth = images[: min(SAMPLE, victim.batch)], labels[: min(SAMPLE, victim.batch)]
     victim = _with_outputs(victim, sample, truth)
     if labels.max() >= victim.classes:
-        raise InputError(f"a label is {labels.max()}, and the model has {victim.classes} classes")
+        raise InputError(
+            f"a label is {labels.max()}, and the model has {victim.classes} classes; labels count from 0. Is the "
+            "model for this data set?"
+        )
     victim, passed_over = _with_predict(victim, images[:SAMPLE], labels[:SAMPLE], use_predict)
     moved = (0.9 * sample[:2]).flip(-1)  # a model may behave otherwise away from clean images
     looking = victim.stream("randomness")
@@ -78,7 +81,10 @@ def _with_outputs(victim: Victim, images: Tensor, labels: Tensor) -> Victim:
     output = min(fitting, key=lambda place: (widths[place] <= int(labels.max()), idle[place], widths[place]))
     scores = tensors[output].detach().double()
     if scores.isnan().any():
-        raise InputError("the model returns NaN for clean images")
+        raise InputError(
+            "the model returns NaN for clean images, so nothing can be measured; if its training diverged, "
+            "robustnets inspect FILE names the layers"
+        )
     # Probabilities, percentages and counts of votes all have the same total for every image.
     totals = scores.sum(1)
     total = totals[0] if len(images) > 1 else 1

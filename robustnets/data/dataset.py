@@ -115,12 +115,18 @@ class Dataset:
     def with_train_images(self, count: int | None) -> "Dataset":
         """As training sees it: the first `count` training images, without any picture that the test set holds too."""
         if count is not None and count > len(self.train):
-            raise InputError(f"data.train_images={count}: {self.name} has {len(self.train)}")
+            raise InputError(
+                f"data.train_images={count}: {self.name} has {len(self.train)} training images; ask for at most that "
+                "many"
+            )
         train = self.train if count is None else self.train[:count]
         tested = set(self.test.fingerprints)
         repeated = torch.tensor([picture in tested for picture in train.fingerprints], dtype=torch.bool)
         if repeated.any():
-            message = f"{self.name}: {int(repeated.sum())} training images are in the test set too, and are left out"
+            message = (
+                f"{self.name}: {int(repeated.sum())} training images are in the test set too, and are left out of "
+                "training, as they would flatter the test accuracy"
+            )
             warnings.warn(message, stacklevel=2)
             train = train[~repeated]
         return self if train is self.train else replace(self, train=train)
@@ -151,7 +157,10 @@ class Dataset:
         available = self.for_verdicts if tuned or count <= len(self.for_verdicts) else self.test
         if count > len(available):
             which = "test images that tuning does not use" if tuned else "test images"
-            raise InputError(f"attack.images={count}: {self.name} has {len(available)} {which}")
+            raise InputError(
+                f"attack.images={count}: {self.name} has {len(available)} {which}; ask for at most that many, or for "
+                "all"
+            )
         return available
 
 

@@ -37,14 +37,17 @@ def image_folder(root: Any = None, **settings: Any) -> Dataset:
     test = list_classes(test_folder, train_folder) if test_folder else {}
     for folder, listing in ((train_folder, train), (test_folder, test)):
         if folder and not any(listing.values()):
-            raise InputError(f"{folder} needs a folder of images for each class")
+            raise InputError(f"{folder} needs a folder of images for each class, as in cat/1.jpg and dog/1.jpg")
 
     found = train or test
     labels = _chosen_labels(asked.classes, found, root) if asked.classes else _numbered_labels(found)
     alphabetical = not labels
     labels = labels or {name: label for label, name in enumerate(sorted(found))}
     if not asked.classes and (strangers := sorted(name for name in test if test[name] and name not in found)):
-        raise InputError(f"{test_folder} has {strangers}, which {train_folder} lacks")
+        raise InputError(
+            f"{test_folder} has {strangers}, which {train_folder} lacks, so no network could learn them. Add their "
+            "training images, or name the classes to keep in data.classes=[...]"
+        )
     names = {label: name for name, label in labels.items()}
     classes = [names.get(label, str(label)) for label in range(max(names) + 1)]
     if len(classes) < 2:
@@ -76,7 +79,10 @@ def _chosen_labels(classes: Sequence[str], found: Listing, root: Path) -> dict[s
         raise InputError("data.classes names a class twice")
     unnamed = [name for name, files in found.items() if files and name not in labels]
     if unnamed and (absent := [name for name in labels if name not in found]):
-        raise InputError(f"data.classes names {absent[0]}, which {root} lacks, and not {unnamed[0]}, which it has")
+        raise InputError(
+            f"data.classes names {absent[0]}, which {root} lacks, and not {unnamed[0]}, which it has; check the "
+            "spelling"
+        )
     return labels
 
 

@@ -56,7 +56,10 @@ def _classes_scored(network: nn.Module, data: Dataset) -> int:
         given = f"{data.name}'s images ({shape}; see data.channels and data.size)"
         raise InputError(f"the model cannot take {given}: {first_line(error)}") from None
     if scores is None:
-        raise InputError(f"the model must score {data.name}'s {len(data.classes)} classes, as a row for each image")
+        raise InputError(
+            f"the model must score {data.name}'s {len(data.classes)} classes, as a row for each image; make its "
+            "forward return (images, classes) logits"
+        )
     return scores.shape[1]
 
 

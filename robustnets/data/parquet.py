@@ -21,7 +21,10 @@ def find_shards(root: Path, split: str) -> list[Path]:
     if numbered:
         total = int(numbered[0][2])
         if missing := sorted(set(range(total)) - {int(match[1]) for match in numbered}):
-            raise InputError(f"{shards[0].parent} lacks {split}-{missing[0]:05d}-of-{total:05d}.parquet")
+            raise InputError(
+                f"{shards[0].parent} lacks {split}-{missing[0]:05d}-of-{total:05d}.parquet, so the data set is "
+                "incomplete; copy that file there"
+            )
     return shards
 
 
@@ -42,7 +45,9 @@ def read_shards(shards: Sequence[Path], label_column: str, size: int, channels: 
             images.append(to_pixels(pictures, size, channels))
             labels += [int(label) for label in table[label_column].to_pylist()]
         except (pyarrow.ArrowException, OSError, ValueError, TypeError, KeyError) as error:
-            raise InputError(f"{shard} is truncated or damaged: {first_line(error)[-140:]}") from None
+            raise InputError(
+                f"{shard} is truncated or damaged: {first_line(error)[-140:]}; get a fresh copy of it"
+            ) from None
     if not labels:
         raise InputError(f"{shards[0]} holds no images")
     return Split(torch.cat(images), labels)

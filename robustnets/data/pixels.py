@@ -46,7 +46,7 @@ def read_pictures(files: Sequence[Path], size: int, channels: int, white: float 
         return {"images": images}
 
     if broken := [file for file in files if not file.exists()]:
-        raise InputError(f"{broken[0]} is a link to a file that is not there")
+        raise InputError(f"{broken[0]} is a link to a file that is not there; restore that file, or delete the link")
     return (decoded(f"pictures-{channels}x{size}-{white}", files, decode) if files else decode())["images"]
 
 

@@ -62,7 +62,9 @@ def load_published(source: Published, asked: ImageSettings) -> Dataset:
             f"images, not {source.sizes[0]} and {source.sizes[1]}"
         )
     if any(split.labels.unique().tolist() != list(range(len(source.classes))) for split in (train, test)):
-        raise InputError(f"{root} is not {source.name}: its labels are not 0 to {len(source.classes) - 1}")
+        raise InputError(
+            f"{root} is not {source.name}: its labels are not 0 to {len(source.classes) - 1}. Check data= and data.root"
+        )
     seen.loaded_published(source.name, partial(load_published, source, ImageSettings(root=root)))
     return Dataset(source.name, train, test, source.classes, source.mirror)
 
@@ -90,7 +92,9 @@ def _read_torchvision(source: Published, root: Path, asked: ImageSettings, part:
     try:
         held = getattr(datasets, source.torchvision_class)(root, train=part == "train")
     except RuntimeError:
-        raise InputError(f"{root / source.folder} is incomplete or damaged: torchvision cannot read it") from None
+        raise InputError(
+            f"{root / source.folder} is incomplete or damaged: torchvision cannot read it. Replace it with a fresh copy"
+        ) from None
     return Split(to_pixels(map(Image.fromarray, np.asarray(held.data)), asked.size, asked.channels), held.targets)
 
 

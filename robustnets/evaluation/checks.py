@@ -79,7 +79,7 @@ def _check_gradients(trial: Trial) -> bool:
     if _fails(trial, "own_gradient", passed_over):
         trial.warn(
             f"The model's own gradient is missing or misleads, so the attacks used a stand-in: {best.name}. "
-            "Scores come from the real model."
+            "Scores come from the real model. Plain PGD may overrate it."
         )
     # Where the softmax rounds to 1, the gradient of cross-entropy is exactly 0.
     elif _fails(trial, "unsaturated", (logits.detach().float().softmax(2).amax(2) == 1).float().mean() > 0.5):
@@ -129,7 +129,8 @@ def _check_convergence(trial: Trial) -> None:
     if remaining := [attempt.found.remaining for attempt in attempts if attempt.found.remaining is not None]:
         if _fails(trial, "converged", min(remaining) > _MATTERS):
             trial.warn(
-                f"The attack was still gaining at its end; a longer one may take {100 * min(remaining):.1f} points."
+                "The attack was still gaining at its end, so the true robust accuracy may be about "
+                f"{100 * min(remaining):.1f} points lower. Say so beside the figure."
             )
         return
     stepped = [one for one in trial.case.attacks.values() if isinstance(one, Torchattacks) and one.uses_gradients]
@@ -213,7 +214,7 @@ def _fools_survivors(trial: Trial, name: str, attack: Torchattacks | AdaptiveQue
 
 def _doubt(trial: Trial, reason: str) -> None:
     trial.doubt = trial.doubt or reason
-    trial.warn(f"{reason} Query attacks were added.")
+    trial.warn(f"{reason} Query attacks were added, as they need no gradient.")
     _add_queries(trial)
 
 

@@ -1,6 +1,6 @@
 """The evaluator's entry points."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -25,7 +25,7 @@ from robustnets.evaluation.sources import graybox_sources
 from robustnets.evaluation.trial import Case
 from robustnets.evaluation.verdict import Verdict
 from robustnets.progress import progress_bar
-from robustnets.quantities import parse_number, takes
+from robustnets.quantities import parse_number, takes, unknown_key
 
 
 @takes(Request)
@@ -54,6 +54,7 @@ def evaluate(
     Args:
         model: maps images to (N, classes) logits, log-probabilities, probabilities or votes.
         images: (N, C, H, W), as uint8 or as floats in [0, 1]; or a DataLoader or a Dataset, with no `labels`.
+        labels: (N,) class numbers from 0.
         base: the undefended network, for the graybox threat. By default `model.base`, if it behaves as one.
         surrogate: an independently trained network, for the transfer threat.
         attacks: names, or callables as `Attack` describes them. By default the adaptive attack.
@@ -78,7 +79,8 @@ def evaluate(
         for source, victim in sources.items():
             if victim.classes != defender.classes:
                 raise InputError(
-                    f"the network for {source} has {victim.classes} classes, and the model {defender.classes}"
+                    f"the network for {source} has {victim.classes} classes, and the model {defender.classes}; "
+                    "pass one that was trained on the same classes"
                 )
         stand_in = None if approximation is None else bench.hold(others["approximation"])
         own = (
@@ -123,6 +125,7 @@ def score(
     draws from a generator of its own and has no `with_seed`.
     """
     require_count("draws", 1 if draws is None else draws)
+    _refuse_others("score", settings, ("keep_mode", "batch_size", "use_predict"))
 
     def scored(bench: Bench) -> Estimate:
         victim = surely_classified(bench.probe(bench.model, "defender"), bench.images).stream("scoring")
@@ -154,6 +157,7 @@ def certify(
         radius: the one L2 radius of interest. Far fewer samples then decide it, and `radii` say little beyond it.
     """
     require_count("samples", samples)
+    _refuse_others("certify", settings, ("seed", "keep_mode", "batch_size"))
     noise, radius = parse_number(sigma, "sigma"), radius if radius is None else parse_number(radius, "radius")
     if noise <= 0 or not 0 < alpha < 1 or (radius or 0) < 0:
         raise InputError("sigma must be above 0, alpha between 0 and 1, and radius at least 0")
@@ -166,6 +170,18 @@ def certify(
         refuse_seen(session.model, session.images, session.labels)
         parts = [session.run(number, certified) for number in session.parts()]
     return Certificate(torch.cat([one.radii for one in parts]), torch.cat([one.samples for one in parts]), noise, alpha)
+
+
+def _refuse_others(function: str, settings: Iterable[str], taken: Sequence[str]) -> None:
+    """Were `eps` accepted and ignored, a figure without an attack would pass for one under attack."""
+    for name in (name for name in settings if name not in taken):
+        if name not in (*Request.model_fields, "attacks", "base", "surrogate", "approximation"):
+            raise InputError(unknown_key(name, list(taken)))
+        radius = ", or pass the L2 radius to certify as radius=" * (function == "certify" and name in ("eps", "norm"))
+        raise InputError(
+            f"{function} runs no attack, so {name} would have no effect. For accuracy under attack, call "
+            f"robustnets.evaluate{radius}"
+        )
 
 
 def _named(attacks: Any, request: Request) -> dict[str, Attack]:

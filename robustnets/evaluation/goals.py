@@ -58,7 +58,9 @@ def targeted(trial: Trial, adversarial: Tensor) -> Estimate | None:
         return None
     targets = torch.tensor(trial.request.target, device=trial.images.device).expand(len(trial.images))
     if targets.max() >= trial.defender.classes:
-        raise InputError(f"a target is class {targets.max()}, and the model has {trial.defender.classes} classes")
+        raise InputError(
+            f"a target is class {targets.max()}, and the model has {trial.defender.classes} classes, numbered from 0"
+        )
     held, _ = _held(trial, "targeted", Goal.targeted(targets, trial.defender.classes), [adversarial, trial.images])
     return estimate_accuracy([1 - chance for chance in held.per_image], held.shared_variance)
 

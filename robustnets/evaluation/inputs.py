@@ -13,6 +13,7 @@ from robustnets.errors import InputError, first_line
 from robustnets.hardware import device_of
 
 _LABEL_KEYS = ("label", "labels", "target", "targets", "y")
+_NORMALISE = "normalise inside the model instead, as eps is a distance between pixel values"
 
 
 def gathered(images: Any, labels: Any) -> tuple[Tensor, Tensor]:
@@ -25,12 +26,15 @@ def gathered(images: Any, labels: Any) -> tuple[Tensor, Tensor]:
     if images.ndim < 2 or not images.numel():
         raise InputError(f"images must be a batch of shape (N, channels, height, width), not {tuple(images.shape)}")
     if labels.numel() != len(images):
-        raise InputError(f"{len(images)} images need as many class numbers, not labels of shape {tuple(labels.shape)}")
+        one_hot = "; if they are one-hot, pass labels.argmax(1)" * (labels.ndim == 2 and len(labels) == len(images))
+        raise InputError(
+            f"{len(images)} images need as many class numbers, not labels of shape {tuple(labels.shape)}{one_hot}"
+        )
     if (labels != labels.long()).any() or labels.min() < 0:
         raise InputError("labels must be class numbers from 0")
     low, high = images.min().item(), images.max().item()
     if images.dtype != torch.uint8 and not -1e-6 <= low <= high <= 1 + 1e-6:
-        advice = "divide by 255" if low >= 0 and high > 10 else "normalise inside the model instead"
+        advice = "divide by 255" if low >= 0 and high > 10 else _NORMALISE
         raise InputError(f"images must be uint8 or floats in [0, 1], and these span [{low:.4g}, {high:.4g}]: {advice}")
     return images, labels.long().flatten()
 
@@ -65,7 +69,11 @@ def _pairs(source: Any) -> tuple[Any, Any]:
         images.append(image if is_batch or image.ndim > 3 or label.numel() > 1 else image[None])
         labels.append(label.flatten())
     if len({image.shape[1:] for image in images}) != 1:
-        raise InputError("the images must all have one shape" if images else "there are no images")
+        raise InputError(
+            "the images must all have one shape; resize or crop them in your Dataset"
+            if images
+            else "there are no images"
+        )
     return torch.cat(images), torch.cat(labels)
 
 

@@ -34,9 +34,10 @@ def as_module(model: Any, what: str = "the model") -> nn.Module:
     if isinstance(model, torch.export.ExportedProgram):
         model = model.module()
     if not isinstance(model, nn.Module):
-        raise InputError(f"{what} must be a torch.nn.Module, not a {type(model).__name__}")
+        advice = "; pass the network itself. For a file of weights, robustnets.load_model(file, Net()) gives it"
+        raise InputError(f"{what} must be a torch.nn.Module, not a {type(model).__name__}{advice}")
     if any(map(is_lazy, model.parameters())):
-        raise InputError(f"{what} has lazy layers that have never run, and so no weights")
+        raise InputError(f"{what} has lazy layers that have never run, and so no weights; load its weights first")
     model = getattr(model, "_orig_mod", model)
     if isinstance(model, torch.fx.GraphModule):
         example = next(iter(model.graph.find_nodes(op="placeholder"))).meta.get("val")

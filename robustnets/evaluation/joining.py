@@ -19,7 +19,9 @@ from robustnets.storage.records import content_hash
 def join(parts: Sequence[Verdict]) -> Verdict:
     first = parts[0]
     if len({(part.eps, part.norm, part.seed) for part in parts}) > 1:
-        raise InputError("the parts of a verdict must share eps, norm and seed")
+        raise InputError(
+            "the parts of a verdict must share eps, norm and seed; give each call of evaluate the same ones"
+        )
 
     def whole(found: Iterable[Estimate | str | None], missing: str = "clean") -> Estimate:
         """Where an attack did not run, as one that a check adds may not, it has left the images as they were."""

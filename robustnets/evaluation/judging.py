@@ -134,7 +134,8 @@ def _attacks_for(case: Case, source: str) -> dict[str, Attack]:
 def _unreliable(doubt: str) -> str:
     return (
         f"{doubt} So the true accuracy may be far lower. Pass approximation=, a differentiable module that computes "
-        "nearly what the model does, such as the network without its preprocessing."
+        "nearly what the model does, such as the network without its preprocessing (on the command line, "
+        "attack.approximation._target_=)."
     )
 
 

@@ -95,7 +95,10 @@ class Session:
                 if not is_out_of_memory(error):
                     raise
                 if batch == 1:
-                    raise InputError("the model runs out of memory on a single image") from error
+                    raise InputError(
+                        "the model runs out of memory on a single image; free the device, or move the model to one "
+                        "with more memory"
+                    ) from error
                 batch = min(batch, len(images) + 1) // 2
 
 

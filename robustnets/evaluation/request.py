@@ -101,5 +101,8 @@ class Request(Checked):
             raise InputError(f"{name} cannot run with norm={self.norm}: {unfit(name, self.norm)}")
         threats = THREATS if self.threats is None else self.threats
         if not others and not any((ATTACKS[n].kind == "query") == (t == "query") for n in fitting for t in threats):
-            raise InputError(f"none of the attacks [{', '.join(resolved)}] serves the threats [{', '.join(threats)}]")
+            raise InputError(
+                f"none of the attacks [{', '.join(resolved)}] serves the threats [{', '.join(threats)}]: the query "
+                "threat needs an attack without gradients, such as square, and the others one with them, such as pgd"
+            )
         return fitting

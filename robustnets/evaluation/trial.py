@@ -182,6 +182,9 @@ class Trial:
         """No attack is trusted to have stayed inside the ball and [0, 1]."""
         candidate = candidate.detach().to(self.images)
         if not unbounded and not self.ball.contains(candidate, self.images).all():
-            self.warn(f"{name} returned images outside the ball or [0, 1]; they were brought back inside.")
+            self.warn(
+                f"{name} returned images outside the ball or [0, 1]; they were brought back inside. Check its eps and "
+                "its clipping."
+            )
         finite = per_image(candidate.isfinite().flatten(1).all(1), candidate)
         return self.ball.project(torch.where(finite, candidate, self.images), self.images)

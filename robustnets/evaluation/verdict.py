@@ -153,7 +153,9 @@ class Verdict:
         if other is None:
             raise InputError("this verdict has no base; pass the verdict to compare it with")
         if other.images_digest != self.images_digest:
-            raise InputError("a paired difference needs verdicts on the same images")
+            raise InputError(
+                "a paired difference needs verdicts on the same images; judge both models on one set, in one order"
+            )
         return {name: paired_difference(self.estimates[name], theirs) for name, theirs in self._matching(other).items()}
 
     @property
@@ -204,7 +206,7 @@ class Verdict:
         more = (
             ""
             if self.remaining is None
-            else f"A longer attack would take about {100 * self.remaining:.1f} points more."
+            else f"A longer attack would lower accuracy by about {100 * self.remaining:.1f} points."
         )
         return (source + more).strip()
 
@@ -259,7 +261,7 @@ def load_verdict(file: str | os.PathLike[str]) -> Verdict:
     """The verdict in a file from `Verdict.save` or `robustnets evaluate`."""
     record, tensors = read_record(Path(file))
     if record.kind != "verdict":
-        raise InputError(f"{file} holds a {record.kind}, not a verdict")
+        raise InputError(f"{file} holds a {record.kind}, not a verdict; the files of verdicts are in out/verdicts")
     held = record.result
     tensors = safetensors.torch.load(base64.b64decode(held["tensors"])) if "tensors" in held else tensors
     verdict = Verdict.from_stored(held["verdict"] | {"adversarial": tensors.get("adversarial")})

@@ -105,7 +105,11 @@ def train(
     steps = _done("train", model, data, words).steps
     for step in steps:
         if not step.is_sound:
-            warnings.warn(f"{step.label} is left out ({stored_status(step.record.result)}): {step.path}", stacklevel=2)
+            warnings.warn(
+                f"{step.label} is left out ({stored_status(step.record.result)}): {step.path}. Its training failed; "
+                "try a lower lr or more epochs",
+                stacklevel=2,
+            )
     return [step.path for step in steps if step.is_sound]
 
 

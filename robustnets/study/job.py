@@ -56,13 +56,16 @@ class Job:
         settings, verb = self.settings, self.verb
         if self.own_model is None and (settings.normalize.mean or settings.checkpoint == BUILT_IN):
             what = "normalize" if settings.normalize.mean else "checkpoint=self"
-            raise InputError(f"{what} is for a network given by model._target_; ours normalise and load by themselves")
+            raise InputError(
+                f"{what} is for a network given by model._target_; ours normalise and load by themselves. Name your "
+                f"class with model._target_=my_nets.Net, or leave {what} out"
+            )
         if settings.data.name == "folder" and settings.data.root is None:
             raise InputError("data.root must be set: it is the folder of your images")
         if settings.replicates.index is not None and verb not in ("train", "report"):
-            raise InputError(f"replicates.index is for train; {verb} needs all the replicates")
+            raise InputError(f"replicates.index is for train; {verb} needs all the replicates, so leave it out")
         if settings.attack.part is not None and verb not in ("evaluate", "table", "report"):
-            raise InputError(f"attack.part is for evaluate; {verb} needs all the parts")
+            raise InputError(f"attack.part is for evaluate; {verb} needs all the parts, so leave it out")
         if settings.checkpoint and verb in ("train", "study"):
             raise InputError(f"{verb} trains its own replicates; to start them from a file, set only recipe.start=FILE")
         if settings.against and not (verb == "fit" and settings.checkpoint):
@@ -130,7 +133,7 @@ def job_from_values(
     chosen, own, targets = _in_effect(verb, values, given), dict(own), {}
     for group, kept in (("model", set[str]()), ("data", {"train_images"})):
         if chosen[group].get(TARGET, "") is None:
-            raise InputError(f"{group}.{TARGET} must be set")
+            raise InputError(f"{group}.{TARGET} must be set: it names your class or function, as in my_file.MyName")
         if TARGET in chosen[group] or group in own:
             # A preset's values were meant for ours; what the user set is an argument of theirs.
             unmeant = {key for key in Settings.defaults()[group] if f"{group}.{key}" not in given}

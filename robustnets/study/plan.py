@@ -77,7 +77,7 @@ class _Planner:
         space, base = self.space, self._base
         defense = self.settings.defense.but(mirror=self.settings.defense.mirror and space.data.mirror)
         if defense.name == "none":
-            raise InputError("defense=none leaves nothing to build")
+            raise InputError("defense=none leaves nothing to build; leave it out, or choose plain, tuned or hardened")
         if defense.name == "replicates":
             others = [index for index in range(defense.members) if index != defense.base][: defense.members - 1]
             networks = [self._retrained(self._replicate("seed", index), defense) for index in (defense.base, *others)]
@@ -87,7 +87,10 @@ class _Planner:
             raise InputError(f"{base.path} is a defense already; give its base as the checkpoint")
         convolutions = sum(parameter.ndim > 2 for parameter in network.parameters())
         if defense.deepest > convolutions:
-            raise InputError(f"defense.layers={defense.layers}: the model has {convolutions} convolutions")
+            raise InputError(
+                f"defense.layers={defense.layers}: the model has {convolutions} convolutions, and the defense changes "
+                "only those; choose among them"
+            )
         candidates = candidates_for(defense, network, space.data) if defense.name == "tuned" else [defense]
         laws = self._defense_laws() if any(candidate.needs_laws for candidate in candidates) else None
         lineage = laws.settings if laws else self._lineage

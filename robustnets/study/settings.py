@@ -134,7 +134,9 @@ class DefenseSettings(TuningSettings):
         if self.name == "plain" and self.adversary and not self.epochs:
             raise ValueError("defense.adversary needs defense.epochs above 0")
         if self.name == "replicates" and (self.changes or self.combine != "mean"):
-            raise ValueError("defense=replicates averages trained networks, and draws nothing")
+            raise ValueError(
+                "defense=replicates averages trained networks, and draws nothing; for random draws, use defense=plain"
+            )
         return self
 
 

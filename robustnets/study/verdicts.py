@@ -97,7 +97,7 @@ def verdict_step(
             return result | Judged(verdict, verdict.clean).recorded
         if base:
             result |= {"undefended": base.load().recorded, "base_defense": base.settings["defense"]}
-        options = attack.model_dump(include={"seed", "keep_mode", "batch_size", "use_predict", "reject"})
+        options = attack.model_dump(include={"seed", "keep_mode", "batch_size", "use_predict"})
         model = _in_mode(subject.load(), attack.keep_mode)
         clean = score(model, unattacked.images, unattacked.labels, draws=_CLEAN_DRAWS, **options)
         return result | Judged(verdict, clean).recorded

@@ -79,7 +79,10 @@ class Workspace:
         with all_seeded(0, _CPU):
             data = own() if callable(own) else own
         if not isinstance(data, Dataset):
-            raise InputError(f"the data must be a robustnets.Dataset, not a {type(data).__name__}")
+            raise InputError(
+                f"the data must be a robustnets.Dataset, not a {type(data).__name__}; build one with Dataset(name, "
+                "Split(images, labels), Split(test_images, test_labels))"
+            )
         return data.with_train_images(self.settings.data.train_images)
 
     @cached_property
@@ -159,7 +162,10 @@ class Workspace:
                 words = [f"model.{name}={value}" for name, value in model.items() if value is not None]
                 raise InputError(f"{file} holds another model: set {' '.join(words).replace('model.name', 'model')}")
             if theirs.classes != classes:
-                raise InputError(f"{file} scores {theirs.classes} classes, and {self.data.name} has {classes}")
+                raise InputError(
+                    f"{file} scores {theirs.classes} classes, and {self.data.name} has {classes}; start from a file "
+                    "that was trained on these classes"
+                )
             network = theirs.build(seed)  # which normalises its input as those weights expect
         return started(network, file, key)
 
