@@ -30,7 +30,9 @@ def visit():
         page.on("console", lambda message: message.type == "error" and page.faults.append(message.text))
         page.on("pageerror", lambda error: page.faults.append(error))
         page.on("request", lambda request: request.url.startswith("http") and page.faults.append(request.url))
+        page.set_default_timeout(120_000)  # milliseconds, for a busy machine
         page.goto(Path(file).resolve().as_uri())
+        page.wait_for_function("!document.querySelector('.plot:empty')")
         return page
 
     with sync_playwright() as playwright:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from robustnets.evaluation.estimates import Estimate
+from robustnets.evaluation.request import USUAL_EPS
 from robustnets.reports.checklist import FAILED, NOT_RUN, PASSED, checklist
 from robustnets.reports.claims import SUPPORTED, UNDECIDED, UNSUPPORTED, claims
 from robustnets.reports.curves import Sweep
@@ -48,7 +49,7 @@ def findings(studies: Sequence[Study]) -> list[str]:
     cases = grouped(current, lambda one: (names[one], _subject(one), one.verdict.norm, one.verdict.eps))
     worst = [min(case, key=lambda one: one.verdict.robust.value) for case in cases.values()]
     balls = grouped(worst, lambda one: (one.verdict.norm, one.verdict.eps))
-    chosen = balls[max(balls, key=lambda ball: (ball[1] > 0, len(balls[ball]), ball[1]))]
+    chosen = balls[max(balls, key=lambda ball: (ball[1] > 0, len(balls[ball]), ball in USUAL_EPS.items(), ball[1]))]
     chosen.sort(key=lambda one: one.verdict.robust.value)
     leader = ([result for result in chosen if is_trusted(result)] or chosen)[-1]
     first = _headline(chosen, name) + _caveats(chosen, current) + "."
@@ -64,6 +65,10 @@ def _percent(found: Estimate) -> str:
     return f"{found.value:.1%} (95% interval {100 * found.low:.1f} to {100 * found.high:.1f})"
 
 
+def _robust(result: Result) -> str:
+    return f"{result.verdict.robust.value:.1%}" + " (unreliable)" * bool(result.verdict.unreliable)
+
+
 def _headline(ranked: Sequence[Result], name: Callable[[Result], str]) -> str:
     last, first = ranked[0], ranked[-1]
     attack = f"Under attack at {ball_of(first)}"
@@ -74,7 +79,7 @@ def _headline(ranked: Sequence[Result], name: Callable[[Result], str]) -> str:
             f"{counted(len(verdict.clean.per_image), 'test image')}, against {verdict.clean.value:.1%} with no attack"
         )
     clean = _span([result.verdict.clean.value for result in ranked])
-    low, high = (f"{result.verdict.robust.value:.1%}" for result in (last, first))
+    low, high = _robust(last), _robust(first)
     if low != high and name(last) != name(first):
         low, high = f"{low} for {name(last)}", f"{high} for {name(first)}"
     robust = f"is {low} for each" if low == high else f"runs from {low} to {high}"
@@ -88,8 +93,9 @@ def _caveats(chosen: Sequence[Result], every: Sequence[Result]) -> str:
         return "this verdict" if len(among) == 1 else f"{flagged} of the {len(among)} verdicts"
 
     found = []
-    if count := sum(bool(unreliability(result.verdict)) for result in every):
-        found.append(f"{which(count, every)} {'is' if count == 1 else 'are'} unreliable and may be far too high")
+    among = chosen if any(unreliability(result.verdict) for result in chosen) else every
+    if count := sum(bool(unreliability(result.verdict)) for result in among):
+        found.append(f"{which(count, among)} {'is' if count == 1 else 'are'} unreliable and may be far too high")
     if count := sum("whitebox" not in result.verdict.estimates for result in chosen):
         found.append(f"{which(count, chosen)} had no white-box attack, which could take more")
     if every[0].record.outdated:
@@ -120,10 +126,7 @@ def _along_eps(leader: Result, results: Sequence[Result], name: Callable[[Result
     if len({result.verdict.eps for result in found}) < 2:
         return None
     ends = [end(found, key=lambda result: result.verdict.eps) for end in (min, max)]
-    first, last = (
-        f"{one.verdict.robust.value:.1%}{' (unreliable)' * bool(one.verdict.unreliable)} at eps {eps_of(one)}"
-        for one in ends
-    )
+    first, last = (f"{_robust(one)} at eps {eps_of(one)}" for one in ends)
     return f"As the attack is allowed to move further, {name(leader)} goes from {first} to {last}."
 
 
