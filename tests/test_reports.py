@@ -296,8 +296,9 @@ def test_a_large_sweep_with_odd_names_fits_and_draws_little(tmp_path, visit):
     for number in range(32):
         store_checkpoint(tmp_path, f"{odd}{number}.pt", 10 * number, classes=[odd, "b"], labels=[0, 1] * 500, **figures)
     page = visit(write_report(read_results(tmp_path), tmp_path), 1280)
-    assert page.locator(".panel").count() == 32 and page.locator("figure").count() <= 4
+    assert page.locator(".panel[id^=verdict]").count() == 32 and page.locator("figure").count() <= 4
     assert page.locator(".xtick", has_text=odd[:12]).count() == 1 and page.locator("main img, .xtick a").count() == 0
     page.click("text=Show all 32 rows")
-    assert page.locator("td a", has_text=f"{odd}31.pt").is_visible()
+    page.locator("td a", has_text=f"{odd}31.pt").click()
+    assert page.locator("#verdict-32 .checks").is_visible()
     assert page.evaluate(f"{OVERFLOWING}.length") == 0 and page.faults == []

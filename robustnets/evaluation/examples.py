@@ -3,7 +3,7 @@
 import base64
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -37,10 +37,10 @@ class Example:
     adversarial_share: float
     largest_change: float
     """Of any pixel, on the scale of [0, 1]."""
-    clean: str
+    clean: str = field(repr=False)
     """A PNG, in base64."""
-    adversarial: str
-    difference: str
+    adversarial: str = field(repr=False)
+    difference: str = field(repr=False)
     """Grey is no change, and black and white are `largest_change` down and up."""
 
 

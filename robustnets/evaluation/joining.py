@@ -90,7 +90,8 @@ def _progress(each: Sequence[AttackResult | None], parts: Sequence[Verdict]) -> 
         found = [curve[: place + 1][-1][1] if curve else part.clean.value for curve, part in pairs]
         return round(fmean(found, sizes), 4)
 
-    return [(calls, accuracy(place)) for place, (calls, _) in enumerate(max(curves, key=len))]
+    longest = max(curves, key=len)
+    return [(calls, accuracy(place)) for place, (calls, _) in enumerate(longest)]
 
 
 def _examples(parts: Sequence[Verdict]) -> list[Example]:

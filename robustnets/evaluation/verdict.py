@@ -35,7 +35,7 @@ class AttackResult:
     distances: list[float | None] | None = None
     """From a minimal attack, for each image: how far it went, or None if that fools under a quarter of draws."""
     distance_norm: str | None = None
-    progress: list[tuple[int, float]] = field(default_factory=list)
+    progress: list[tuple[int, float]] = field(default_factory=list, repr=False)
     """Calls on an image, and accuracy by then as the attack itself saw it. Empty if it ran on another network."""
 
     @property
@@ -238,7 +238,8 @@ class Verdict:
 
         def attack(held: dict[str, Any]) -> AttackResult:
             progress = [(calls, accuracy) for calls, accuracy in held.get("progress", [])]
-            return AttackResult(**held | {"accuracy": estimate(held["accuracy"]), "progress": progress})
+            typed: dict[str, Any] = {"accuracy": estimate(held["accuracy"]), "progress": progress}
+            return AttackResult(**held | typed)
 
         rebuilt: dict[str, Any] = {
             "clean": estimate(stored["clean"]),

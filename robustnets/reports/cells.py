@@ -6,6 +6,7 @@ from robustnets.evaluation.estimates import Estimate
 from robustnets.reports.tables import Difference, Percent, cell_text
 from robustnets.reports.wording import in_words
 
+_SHORT = 12  # characters, of which three cells fit side by side on a phone
 _LONG_WORD = 22  # characters; a longer one, such as a file's name, may be broken anywhere
 
 
@@ -39,7 +40,7 @@ def cell_of(value: object) -> Cell:
         return Cell(figure, interval, "number")
     if isinstance(value, int | float | Percent):
         return Cell(text, style="number")
-    return Cell(text, style="indented" * text.startswith(" "))
+    return Cell(text, style="indented" if text.startswith(" ") else "short" * (0 < len(text) <= _SHORT))
 
 
 def heading_of(column: str) -> str:

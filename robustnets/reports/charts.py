@@ -113,7 +113,7 @@ class Chart:
                     width, names = 0.8 / len(bars), list(dict.fromkeys(str(x) for one in bars for x in one.x))
                     places = [names.index(str(x)) - 0.4 + width * (bars.index(series) + 0.5) for x in series.x]
                     axes.bar(places, series.y, width, yerr=series.errors, error_kw={"linewidth": 0.8}, **options)
-                    slanted = {"rotation": 45, "ha": "right"} if sum(map(len, names)) > 50 else {}
+                    slanted: dict[str, Any] = {"rotation": 45, "ha": "right"} if sum(map(len, names)) > 50 else {}
                     axes.set_xticks(range(len(names)), names, **slanted)
                 elif series.style == "histogram":
                     axes.fill_between(series.x, series.y, step="mid", alpha=0.3, linewidth=0, **options)

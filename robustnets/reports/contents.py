@@ -56,9 +56,11 @@ def report_blocks(studies: Sequence[Study], paper: Sequence[Block] = (), example
             "for a normal law, and higher for heavier tails. The table gives the median layer, as a mean over "
             "bootstrap replicates with a 95% interval."
         )
-        charts = [figures.growth_chart(studies, measure) for measure in MEASURES]
+        charts = [figures.growth_chart(named, measure) for measure in MEASURES]
         heading = "Model size" if len(trained(studies)) > 1 else "Weights by depth"
-        yield Block(heading, 2, text, charts=charts, table=growth_table(studies), name="model size")
+        yield Block(
+            heading, 2, text, charts=charts, table=growth_table(studies), shown=growth_table(named), name="model size"
+        )
     sections = {name.title: (study, list(_model_blocks(study))) for study, name in zip(studies, named, strict=True)}
     sections = {title: (study, blocks) for title, (study, blocks) in sections.items() if blocks}
     if sections:
@@ -87,8 +89,11 @@ def _defense_blocks(study: Study) -> Iterator[Block]:
         yield Block(
             "Clean against robust accuracy",
             text=text,
-            charts=charts,
+            charts=[chart for group in charts.values() for chart in group],
+            gallery=charts if len(charts) > 1 else {},
+            choose="Eps",
             table=defense_table(current),
+            folded="Each defense's gains",
             headings={"what": "What it is"},
             name=f"{study.title} defenses",
         )

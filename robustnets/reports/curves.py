@@ -112,7 +112,7 @@ def _progress_chart(verdict: Verdict) -> Chart:
     strongest = sorted(direct, key=lambda one: one.accuracy.value)[:_MOST_LINES]
     series = []
     for colour, attack in enumerate(strongest):
-        name = attack.attack + f" ({in_words(attack.source)})" * (attack.source != "whitebox")
+        name = attack.attack + f" ({in_words(attack.source)})" * (attack.source not in f"whitebox {attack.attack}")
         calls = [calls for calls, _ in attack.progress]
         if calls:
             accuracies = [round(100 * accuracy, 2) for _, accuracy in attack.progress]

@@ -41,20 +41,21 @@ def defense_table(verdicts: Sequence[Result]) -> Table:
     return rows
 
 
-def frontier_charts(verdicts: Sequence[Result]) -> list[Chart]:
-    """Clean against robust accuracy for each threat and ball, where there are defenses to compare."""
+def frontier_charts(verdicts: Sequence[Result]) -> dict[str, list[Chart]]:
+    """For each ball, clean against robust accuracy and each threat's, where there are defenses to compare."""
     names = list(dict.fromkeys(map(short_name, verdicts)))
     cases = grouped(
         sorted(verdicts, key=lambda one: one.verdict.eps), lambda one: (_ball(one), one.verdict.images_digest)
     )
-    charts = []
+    charts: dict[str, list[Chart]] = {}
     for ((ball, _), case), threat in product(cases.items(), ["robust", *sorted(THREATS)]):
         if len(ran := [result for result in case if threat in result.verdict.estimates]) > 2:
             series = [
                 _points(name, group, threat, names.index(name)) for name, group in grouped(ran, short_name).items()
             ]
             title = f"{in_words(threat).capitalize()}, eps {ball}, {len(ran[0].verdict.clean.per_image)} images"
-            charts.append(Chart(title, "clean accuracy, %", f"{in_words(threat)} accuracy at {ball}, %", series))
+            y_label = f"{in_words(threat)} accuracy at {ball}, %"
+            charts.setdefault(ball, []).append(Chart(title, "clean accuracy, %", y_label, series))
     return charts
 
 

@@ -80,7 +80,7 @@ def sweep_chart(studies: Sequence[Study]) -> Chart | None:
     lines: dict[str, list[tuple[float, Estimate]]] = {}
     for study, result in points:
         apart = [f"{in_words(key)} {shown(key, result.settings.get(key))}" for key in keys if key != along]
-        name = ", ".join([study.title] * (len(studies) > 1) + apart)
+        name = ", ".join([study.title] * (len({study for study, _ in points}) > 1) + apart)
         lines.setdefault(name, []).append((scale * result.settings[along], result.verdict.robust))
         if along == "defense.fraction" and result.verdict.undefended and all(x for x, _ in lines[name]):
             lines[name].append((0, result.verdict.undefended.robust))

@@ -99,7 +99,7 @@ def _caveats(chosen: Sequence[Result], every: Sequence[Result]) -> str:
     if count := sum("whitebox" not in result.verdict.estimates for result in chosen):
         found.append(f"{which(count, chosen)} had no white-box attack, which could take more")
     if every[0].record.outdated:
-        found.append("an older and weaker evaluator gave these figures, so run it again")
+        found.append("an older evaluator gave these figures, so run it again")
     return f"; but {listing(found)}" if found else ""
 
 
@@ -153,7 +153,7 @@ def _checks(studies: Sequence[Study], results: Sequence[Result]) -> str:
         return f"In {sum(map(bool, failed))} of the {len(results)} verdicts, at least one of the {signs} failed."
     if len(results) > 1:
         fewest = min(sum(item.outcome == PASSED for item in items) for items in lists)
-        return f"None of the {signs} failed; every verdict passed at least {fewest}, and lists those that did not run."
+        return f"Of the {signs}, none failed and each verdict passed at least {fewest}, but not all were run."
     counts = Counter(item.outcome for item in lists[0])
     return (
         f"Of the {signs}, {counts[PASSED]} passed, {counts[FAILED] or 'none'} failed and {counts[NOT_RUN]} did not run."

@@ -44,8 +44,8 @@ function drawShown() {
 }
 
 function openPanel(anchor) {
-  const panel = document.getElementById(anchor.slice(1));
-  if (panel?.matches(".panel")) panel.open = true;
+  let panel = document.getElementById(anchor.slice(1))?.closest(".panel");
+  for (; panel; panel = panel.parentElement.closest(".panel")) panel.open = true;
 }
 
 for (const menu of document.querySelectorAll("select")) {

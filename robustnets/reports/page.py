@@ -33,7 +33,7 @@ class Block:
     warnings: Sequence[str] = ()
     charts: Sequence[Chart] = ()
     gallery: Mapping[str, Sequence[Chart]] = field(default_factory=dict)
-    """Sets of charts, one shown at a time, chosen by name."""
+    """Sets of charts, one shown at a time, chosen by name. It takes the place of `charts` on the page."""
     picture: str = ""
     """A PNG, in base64."""
     table: Table = field(default_factory=list)

@@ -9,7 +9,7 @@ from robustnets.reports.charts import GREY, Chart, Series
 from robustnets.reports.page import Block
 from robustnets.reports.results import Result
 from robustnets.reports.studies import Study
-from robustnets.reports.wording import counted
+from robustnets.reports.wording import counted, with_file_names
 from robustnets.training import convergence
 
 _KINDS = {
@@ -68,7 +68,7 @@ def training_blocks(studies: Sequence[Study]) -> Iterator[Block]:
     groups = [group for study in studies for group in study.kinds.values()]
     shown = [
         row | {"converged": _tally(group), "epochs": Cell(_epochs(group).rpartition(" ")[0], style="number")}
-        for row, group in zip(table, groups, strict=True)
+        for row, group in zip(tables.accuracy_table(with_file_names(studies)), groups, strict=True)
     ]
     kinds = {result.settings["design.kind"] for group in groups for result in group}
     terms = {"Replicate": "one trained network. Accuracies are means over those of a kind."}

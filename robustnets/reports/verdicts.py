@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from robustnets.attacks.approximations import OWN
 from robustnets.evaluation.examples import LONGEST_SIDE, RULE, Example
 from robustnets.evaluation.request import THREATS
 from robustnets.reports import checklist, figures, tables
@@ -30,6 +31,7 @@ from robustnets.reports.wording import (
 
 _EXPORTED = 12  # verdicts whose charts also become files, which take about a second for each
 _PICTURE_BYTES = 8_000_000  # of all examples on a page: those of 150 verdicts on CIFAR-10, or of 25 on photographs
+_LISTED = 12  # verdicts; a longer list would push all that follows out of sight
 _MOST_ROWS = 100  # classes in a table; `Verdict.by_class` has any number
 _NO_DEFENSE = ("undefended", "the checkpoint")
 
@@ -65,18 +67,26 @@ def verdict_blocks(studies: Sequence[Study], examples: bool) -> Iterator[Block]:
             hidden[result] = "Images are left out of this page."
         elif room < 0:
             hidden[result] = "Its images are left out to keep this page small; they are in the verdict's file."
-    yield Block("Each verdict in detail", 2, "Click on a verdict to open or close it." * (len(labels) > 1))
     sweep, exported = Sweep(studies), list(names)[:_EXPORTED]
-    opened = next((result for result in names if result.verdict.examples), next(iter(names), None))
-    for result, label in labels.items():
-        name = names.get(result, "")
-        yield replace(_opening(result, label), anchor=anchors[result], panel="open" if result is opened else "closed")
+    opened = next((result for result in names if result.verdict.examples), next(iter(names or labels)))
+
+    def panel(result: Result) -> Iterator[Block]:
+        name, opening = names.get(result, ""), _opening(result, labels[result])
+        yield replace(opening, anchor=anchors[result], panel="open" if result is opened else "closed")
         yield _examples(result, hidden.get(result))
         charts = verdict_charts(result, sweep)
-        yield Block("Where accuracy is lost", 4, charts=charts, name=(name and f"{name} charts") * (result in exported))
+        yield Block("Where accuracy is lost", 4, charts=charts, name=f"{name} charts" * (result in exported))
         yield from _folded_tables(result, name)
         yield _checks(result, sweep)
         yield Block(table=tables.settings_table([result]), folded="Settings, versions and hardware")
+
+    yield Block("Each verdict in detail", 2, "Click on a verdict to open or close it." * (len(labels) > 1))
+    if len(labels) <= _LISTED:
+        yield from (block for result in labels for block in panel(result))
+        return
+    yield from panel(opened)
+    yield Block(f"The other {len(labels) - 1} verdicts", panel="closed")
+    yield from (replace(block, level=block.level + 1) for one in labels if one is not opened for block in panel(one))
 
 
 def _overview_row(result: Result, label: Mapping[str, str], anchor: str) -> dict[str, Any]:
@@ -120,7 +130,9 @@ def _opening(result: Result, label: Mapping[str, str]) -> Block:
         text += (
             f" On {len(change.per_image):,} clean images, the defense changes accuracy by {change.in_points()} points."
         )
-    text += describe_base(result) + f" Gradients: {verdict.approximation}." * bool(verdict.approximation)
+    text += describe_base(result)
+    if verdict.approximation not in (None, OWN):
+        text += f" The attack's gradients came from: {verdict.approximation}."
     warnings = [f"Unreliable: {why}"] if (why := unreliability(verdict)) else []
     warnings += ["An older revision of the evaluator gave this verdict; run it again."] * result.record.outdated
     warnings += [warning for warning in verdict.warnings if warning != verdict.unreliable]

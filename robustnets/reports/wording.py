@@ -1,5 +1,6 @@
 """The page's words for settings, threats and models."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import PureWindowsPath
@@ -80,7 +81,8 @@ def is_defended(result: Result) -> bool:
 
 
 def with_file_names(studies: Sequence[Study]) -> list[Study]:
-    """The same studies, with a user's checkpoint called by the end of its path that tells it from the others."""
+    """The same studies under titles in words. A user's checkpoint is called by the end of its path that tells it from
+    the others."""
     paths = {study: path for study in studies if (path := _checkpoint_of(study))}
     distinct, length = set(paths.values()), 1
     while len({path.parts[-length:] for path in distinct}) < len({path.parts for path in distinct}):
@@ -89,7 +91,7 @@ def with_file_names(studies: Sequence[Study]) -> list[Study]:
     alike = grouped(names, names.__getitem__)
     for study, name in names.items():
         names[study] = name if len(alike[name]) == 1 else f"{name}: {study.title}"
-    return [replace(study, title=names.get(study, study.title)) for study in studies]
+    return [replace(study, title=names.get(study) or _without_keys(study.title)) for study in studies]
 
 
 def verdict_labels(studies: Sequence[Study]) -> dict[Result, dict[str, str]]:
@@ -109,6 +111,10 @@ def verdict_labels(studies: Sequence[Study]) -> dict[Result, dict[str, str]]:
         others = [f"{in_words(key)} {value}" for key, value in label.items() if value]
         told[result]["settings"] = "; ".join(filter(None, [older, *others]))
     return told
+
+
+def _without_keys(title: str) -> str:
+    return re.sub(r"(?<=, )([\w. ]+)=", lambda found: f"{in_words(found[1])} ", title)
 
 
 def _reading_order(result: Result) -> tuple[str, float, bool, float]:

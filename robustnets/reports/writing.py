@@ -103,7 +103,7 @@ def _export(block: Block, name: str, out: Path, for_paper: bool) -> Iterator[Pat
     for ending, spell in (("csv", to_csv), ("tex", to_latex)) if block.table else ():
         write_atomic(path := out / "tables" / f"{name}.{ending}", spell(block.table).encode())
         yield path
-    charts = next(iter(block.gallery.values()), block.charts)
+    charts = block.charts or next(iter(block.gallery.values()), ())
     for number, chart in enumerate(charts, 1):
         path = out / "figures" / f"{name}{f'-{number}' * (len(charts) > 1)}.pdf"
         if for_paper:
