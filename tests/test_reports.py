@@ -30,7 +30,7 @@ def visit():
         page.on("console", lambda message: message.type == "error" and page.faults.append(message.text))
         page.on("pageerror", lambda error: page.faults.append(error))
         page.on("request", lambda request: request.url.startswith("http") and page.faults.append(request.url))
-        page.set_default_timeout(120_000)  # milliseconds, for a busy machine
+        page.set_default_timeout(60_000)  # milliseconds, for a busy machine
         page.goto(Path(file).resolve().as_uri())
         page.wait_for_function("!document.querySelector('.plot:empty')")
         return page
@@ -81,7 +81,7 @@ def test_exported_tables_keep_text_as_text():
     table = [{"tensor": "=cmd|a_b & 5%", "gain": -0.5, "robust": estimate_accuracy([1, 0])}]
     (row,) = csv.DictReader(io.StringIO(to_csv(table)))
     assert (row["tensor"], row["gain"], row["robust"], "robust high" in row) == ("'=cmd|a_b & 5%", "-0.5", "0.5", True)
-    assert r"=cmd|a\_b \& 5\% & -0.5 & 50.0\% [" in to_latex(table)
+    assert r"=cmd\textbar{}a\_b \& 5\% & -0.5 & 50.0\% [" in to_latex(table)
 
 
 def verdict_result(clean, **threats):
@@ -298,7 +298,7 @@ def test_a_large_sweep_with_odd_names_fits_and_draws_little(tmp_path, visit):
     page = visit(write_report(read_results(tmp_path), tmp_path), 1280)
     assert page.locator(".panel[id^=verdict]").count() == 32 and page.locator("figure").count() <= 4
     assert page.locator(".xtick", has_text=odd[:12]).count() == 1 and page.locator("main img, .xtick a").count() == 0
-    page.click("text=Show all 32 rows")
-    page.locator("td a", has_text=f"{odd}31.pt").click()
+    page.click(".table:has(td a) >> text=Show all 32 rows")
+    page.locator("td a", has_text=odd).last.click()
     assert page.locator("#verdict-32 .checks").is_visible()
     assert page.evaluate(f"{OVERFLOWING}.length") == 0 and page.faults == []

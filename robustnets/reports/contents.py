@@ -54,7 +54,7 @@ def report_blocks(studies: Sequence[Study], paper: Sequence[Block] = (), example
         text = (
             "How the weights vary with depth and size. Spread is a layer's standard deviation; excess kurtosis is 0 "
             "for a normal law, and higher for heavier tails. The table gives the median layer, as a mean over "
-            "bootstrap replicates with a 95% interval."
+            "replicates (the bootstrap ones, if there are any) with a 95% interval."
         )
         charts = [figures.growth_chart(named, measure) for measure in MEASURES]
         heading = "Model size" if len(trained(studies)) > 1 else "Weights by depth"

@@ -10,10 +10,11 @@ from robustnets.reports.checklist import FAILED, NOT_RUN, PASSED, checklist
 from robustnets.reports.claims import SUPPORTED, UNDECIDED, UNSUPPORTED, claims
 from robustnets.reports.curves import Sweep
 from robustnets.reports.naming import is_trusted, unreliability
+from robustnets.reports.paper.entries import typed_eps
 from robustnets.reports.replicates import convergence_sentence, shortness
 from robustnets.reports.results import Result, of_kind
 from robustnets.reports.studies import Study, grouped
-from robustnets.reports.wording import ball_of, counted, eps_of, in_words, is_defended, listing
+from robustnets.reports.wording import ball_of, counted, in_words, is_defended, listing
 
 _NO_VERDICT = "There is no verdict yet, so nothing here establishes robustness; “robustnets evaluate” gives one."
 
@@ -116,8 +117,8 @@ def _gain(chosen: Sequence[Result]) -> str | None:
     effect = "raises" if gain.low > 0 else "lowers" if gain.high < 0 else "makes no clear difference to"
     return (
         f"{who} {effect} accuracy under attack: {100 * gain.value:+.1f} points (interval {100 * gain.low:+.1f} to "
-        f"{100 * gain.high:+.1f}) against the same network without it, with {100 * clean.value:+.1f} points on clean "
-        "images."
+        f"{100 * gain.high:+.1f}) against the same network without it, with {100 * clean.value:+.1f} points on "
+        f"{counted(len(clean.per_image), 'clean image')}."
     )
 
 
@@ -126,7 +127,7 @@ def _along_eps(leader: Result, results: Sequence[Result], name: Callable[[Result
     if len({result.verdict.eps for result in found}) < 2:
         return None
     ends = [end(found, key=lambda result: result.verdict.eps) for end in (min, max)]
-    first, last = (f"{_robust(one)} at eps {eps_of(one)}" for one in ends)
+    first, last = (f"{_robust(one)} at eps {typed_eps(one)}" for one in ends)
     return f"As the attack is allowed to move further, {name(leader)} goes from {first} to {last}."
 
 

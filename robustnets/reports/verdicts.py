@@ -12,6 +12,7 @@ from robustnets.reports.cells import Cell, cell_of, heading_of
 from robustnets.reports.curves import Sweep, class_name, class_table, verdict_charts
 from robustnets.reports.naming import describe_base, unreliability
 from robustnets.reports.page import Block, Picture
+from robustnets.reports.paper.entries import typed_eps
 from robustnets.reports.results import Result
 from robustnets.reports.studies import Study
 from robustnets.reports.wording import (
@@ -21,7 +22,6 @@ from robustnets.reports.wording import (
     ball_of,
     capital,
     counted,
-    eps_of,
     in_words,
     is_defended,
     listing,
@@ -103,7 +103,7 @@ def _overview_row(result: Result, label: Mapping[str, str], anchor: str) -> dict
     ]
     return {
         "model": Cell(label["model"], "; ".join(filter(None, [defense, label["settings"]])), anchor=anchor),
-        "eps": Cell(eps_of(result), NORMS[verdict.norm], "number"),
+        "eps": Cell(typed_eps(result), NORMS[verdict.norm], "number"),
         "images": len(verdict.clean.per_image),
         "clean": verdict.clean,
         "robust": replace(cell_of(verdict.robust), style="number headline" + " alarm" * bool(verdict.unreliable)),

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import PureWindowsPath
 
-from robustnets.quantities import format_eps
 from robustnets.reports.naming import describe_defense
+from robustnets.reports.paper.entries import file_of, typed_eps
 from robustnets.reports.results import Result
 from robustnets.reports.studies import Study, grouped, shown, swept, told_apart
 
@@ -69,11 +69,7 @@ def listing(items: Iterable[str]) -> str:
 
 
 def ball_of(result: Result) -> str:
-    return f"{NORMS[result.verdict.norm]} eps {eps_of(result)}"
-
-
-def eps_of(result: Result) -> str:
-    return str(result.record.context.get("eps") or format_eps(result.verdict.eps))
+    return f"{NORMS[result.verdict.norm]} eps {typed_eps(result)}"
 
 
 def is_defended(result: Result) -> bool:
@@ -122,8 +118,5 @@ def _reading_order(result: Result) -> tuple[str, float, bool, float]:
 
 
 def _checkpoint_of(study: Study) -> PureWindowsPath | None:
-    for result in study.verdicts if "checkpoint" in study.origin else ():
-        context, is_the_file = result.record.context, result.settings["defense.name"] in ("none", "saved")
-        if file := context.get("checkpoint") or (is_the_file and context.get("files", {}).get("model")):
-            return PureWindowsPath(file)  # either slash
-    return None
+    file = next(filter(None, map(file_of, study.verdicts)), None)
+    return PureWindowsPath(file) if file else None  # either slash
