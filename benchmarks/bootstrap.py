@@ -69,7 +69,7 @@ def coverage(count, trials, size=500):
 if __name__ == "__main__":
     arguments = parser(__doc__)
     arguments.add_argument("--counts", type=int, nargs="*", default=[5, 20], help="numbers of VGG16 replicates")
-    arguments.add_argument("--trials", type=int, default=500, help="data sets simulated for each row of coverage")
+    arguments.add_argument("--trials", type=int, default=400, help="data sets simulated for each row of coverage")
     options = arguments.parse_args()
     torch.manual_seed(0)
     print(f"{torch.get_num_threads()} threads")
@@ -79,6 +79,7 @@ if __name__ == "__main__":
         for count in options.counts:
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 row(*pool.apply(measure, [files[:count]]))
+    torch.manual_seed(0)
     heading("replicates", "weights", "probabilities", "percentile interval")
     for count in (3, 5, 10, 20) if options.trials else ():
         row(count, *coverage(count, options.trials))

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
 
@@ -187,9 +188,11 @@ def test_bare_state_dicts_line_up_and_say_what_is_assumed(kind):
     assert ("matched by themselves" if kind is Branches else "feed each other") in found.notes[0]
 
 
-def test_a_state_dict_that_was_sorted_by_name_lines_up():
+def test_safetensors_files_line_up_although_they_lose_the_order_of_layers(tmp_path):
     network = varied(Perceptron())
-    found = rn.bootstrap([dict(sorted(one.state_dict().items())) for one in (network, shuffled(network))])
+    for name, one in (("a", network), ("b", shuffled(network))):
+        save_file(one.state_dict(), tmp_path / f"{name}.safetensors")
+    found = rn.bootstrap(tmp_path.iterdir())
     assert all(torch.equal(*found.values(name)) for name in found.names)
 
 
@@ -218,7 +221,7 @@ def test_the_length_of_a_filter_before_batchnorm_is_ignored_and_can_be_undone():
 
 def test_a_filter_whose_output_also_bypasses_batchnorm_keeps_its_length():
     network, other = varied(Residual()), varied(Residual())
-    assert_same_function(rn.bootstrap([network, other], rescale=True), 1, other, inputs_for(other))
+    assert_same_function(rn.bootstrap([nn.DataParallel(network), other], rescale=True), 1, other, inputs_for(other))
 
 
 class Odd(nn.Module):

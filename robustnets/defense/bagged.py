@@ -47,6 +47,7 @@ class Bagged(nn.Module):
 
     @property
     def base(self) -> nn.Module:
+        """The first network, which the graybox threat gives the attacker."""
         return self.networks[0]
 
     def freeze(self, seed: int) -> Self:

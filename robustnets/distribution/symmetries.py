@@ -32,23 +32,27 @@ def wiring_of(network: Network, model: nn.Module | None = None, shape: Sequence[
     """
     if model is None and network.record and (ours := network.record.result.get("architecture")):
         model = Architecture(**ours).build()
+    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        model = model.module
     if model is None:
-        return guessed_wiring(network)
+        return _guessed(network, "There is no module to trace: pass one as model= (or set model._target_).")
     trial = _Trial(model)
     if missing := [name for name in network.parameters if name not in trial.names]:
-        cause = f"has no {missing[0]}"
-    elif cause := trial.find_input(shape):
+        return _guessed(network, f"The model was not traced, as it has no {missing[0]}.")
+    if failure := trial.find_input(shape):
         if shape is not None:
-            raise InputError(f"the model {cause}")
-        cause += " (give the shape of one input as shape=)"
-    else:
-        try:
-            return trial.wiring(network)
-        except (RuntimeError, TypeError) as error:  # as for sparse tensors, which have no strides
-            why = f"the forward pass cannot be followed ({first_line(error)[:100]})"
-            return Wiring([], unaligned=dict.fromkeys(network.parameters, why))
+            raise InputError(f"the model {failure}")
+        return _guessed(network, f"The model was not traced, as it {failure} (give an input's shape as shape=).")
+    try:
+        return trial.wiring(network)
+    except (RuntimeError, TypeError) as error:  # as for sparse tensors, which have no strides
+        why = f"the forward pass cannot be followed ({first_line(error)[:100]})"
+        return Wiring([], unaligned=dict.fromkeys(network.parameters, why))
+
+
+def _guessed(network: Network, cause: str) -> Wiring:
     guessed = guessed_wiring(network)
-    return replace(guessed, assumed=guessed.assumed and f"The model {cause}. {guessed.assumed}")
+    return replace(guessed, assumed=guessed.assumed and f"{cause} {guessed.assumed}")
 
 
 class _Trial:
@@ -72,7 +76,7 @@ class _Trial:
         failure = None
         for tried in self._shapes() if shape is None else [tuple(shape)]:
             with torch.inference_mode(False):
-                self.images = torch.rand(2, *tried, generator=self.generator).to(self.device, self.dtype)
+                self.images: Tensor = torch.rand(2, *tried, generator=self.generator).to(self.device, self.dtype)
             try:
                 self.expected = self._run(self.state)
                 return None
@@ -96,8 +100,8 @@ class _Trial:
             units = [one for one in units if one not in broken]
             if not self._keeps_function(units):
                 broken, units = broken + units, []
-            why = "shuffling its units changed the network's output"
-            reasons |= {slot.name: why for one in broken for slot in one.slots}
+            changed = "shuffling its units changed the network's output"
+            reasons |= {slot.name: changed for one in broken for slot in one.slots}
 
         plain: dict[str, list[str]] = {}
         for name, full in self.names.items():

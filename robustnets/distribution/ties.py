@@ -127,7 +127,8 @@ class Ties:
         labels = {why: int(label) for why, label in self._held.items()}
         ties = ~np.isin([first, second], list(labels.values())).any(0)
         graph = coo_array((np.ones(ties.sum()), (first[ties], second[ties])), shape=(self._count, self._count))
-        unit_of, reasons = csgraph.connected_components(graph, directed=False)[1], {}
+        unit_of = csgraph.connected_components(graph, directed=False)[1]
+        reasons: dict[int, str] = {}
         for why in sorted(labels, key=lambda why: why == GIVEN):  # a unit with a given order needs no other reason
             joined = np.concatenate([first[second == labels[why]], second[first == labels[why]]])
             reasons |= dict.fromkeys(unit_of[joined].tolist(), why)

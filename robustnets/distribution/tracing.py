@@ -91,9 +91,9 @@ class Tracer(TorchDispatchMode):
         """Labels that broadcast to the result; None if no rule covers the operation."""
         first = args[0]
         if name == "convolution":
-            return self._convolution(*args[:3], is_transposed=args[6], groups=args[8])
+            return self._convolution(first, named["weight"], named["bias"], named["transposed"], named["groups"])
         if name in ("mm", "addmm"):
-            return self._linear(*args[-2:], bias=first if name == "addmm" else None)
+            return self._linear(args[-2], args[-1], first if name == "addmm" else None)
         if name == "copy":
             return self._read(args[1])
         if torch.Tag.pointwise in func.tags or _ELEMENTWISE.fullmatch(name):

@@ -11,13 +11,10 @@ from torch import Tensor
 from robustnets.storage.checkpoints import Network
 from robustnets.storage.contents import State
 
-CHAIN = (
-    "No network was at hand to trace, so the layers are assumed to feed each other in the order of the state dict. "
-    "If it has skip connections, pass it as model=."
-)
+CHAIN = "The layers are assumed to feed each other in the order of the state dict, with no skip connections."
 LAYER_BY_LAYER = (
-    "No network was at hand to trace, and the layers' shapes do not form a chain. So each layer's filters and inputs "
-    "are matched by themselves, and the lined-up weights need not make a working network. Pass it as model=."
+    "The layers' shapes do not form a chain, so each layer's filters and inputs are matched by themselves, and the "
+    "lined-up weights need not make a working network."
 )
 _USUAL_EPS = 1e-5  # of BatchNorm, which a state dict does not hold
 _MOST_COLOURS = 4
@@ -93,7 +90,8 @@ def guessed_wiring(network: Network) -> Wiring:
     """From the shapes of a state dict and their order, for want of a module."""
     state = network.tensors
     # A safetensors file sorts its tensors by name, which puts a bias before its weight and 10 before 2.
-    is_sorted = list(state) == sorted(state) and any(name.endswith("bias") for name in state)
+    places = {name: place for place, name in enumerate(state)}
+    is_sorted = any(places.get(re.sub("bias$", "weight", name), place) > place for name, place in places.items())
     if is_sorted:
         state = {name: state[name] for name in sorted(state, key=_as_numbered)}
     layers = [name for name, tensor in state.items() if tensor.ndim > 1 and name in network.parameters]
@@ -102,7 +100,8 @@ def guessed_wiring(network: Network) -> Wiring:
     is_chain = all(spans.values())
     rows = {name: [_whole(name, 0, len(state[name]))] for name in layers}
     columns = {name: [_whole(name, 1, state[name].shape[1])] for name in layers}
-    scaled, unaligned = {}, {}
+    scaled: dict[str, Scaled] = {}
+    unaligned = {}
     for name, previous, following in _vectors(state, layers):
         as_long = [layer for layer in layers if len(state[layer]) == len(state[name])]
         if is_sorted and previous not in as_long and len(as_long) == 1:

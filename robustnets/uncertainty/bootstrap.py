@@ -110,6 +110,7 @@ class Bootstrap:
         return torch.stack([self._lined_up(n, one.tensors(needed))[name] for n, one in enumerate(self._own)])
 
     def mean(self, name: str) -> Tensor:
+        """Of each weight, across the replicates."""
         return self._matched.moments.mean[self._known(name)].clone()
 
     def standard_error(self, name: str) -> Tensor:
@@ -179,6 +180,7 @@ class Bootstrap:
 
     @property
     def splits_variance(self) -> bool:
+        """Whether these replicates can tell the data's part from the seed's."""
         return self._contrast is not None
 
     @cached_property
@@ -201,7 +203,7 @@ class Bootstrap:
         images, labels = inputs_of(images, labels)
         used = self._all if isinstance(self._contrast, BesideSeeds) else self._own
         found = torch.stack([log_probabilities(one.module(), images, labels, pick_device(device)) for one in used])
-        split = self._contrast and self._contrast.split(lambda number: {"": found[number].exp()})[""]
+        split = self._contrast.split(lambda number: {"": found[number].exp()})[""] if self._contrast else None
         return Predictions(found[: len(self)], None if labels is None else labels.cpu(), split)
 
     def out_of_bag(
@@ -241,12 +243,15 @@ class Bootstrap:
         aligner = Aligner(reference, wiring_of(reference, self._reference.model, self._shape))
         # The reference agrees with itself, which says nothing.
         others = [one for one in self._own if not one.is_same(self._reference)] or self._own
-        orders, moments, found, nulls = [], Moments(), [], []
-        for one in self._all:
+        # Made at once: small tensors that were kept from each pass would keep the allocator from reusing the large.
+        orders = [[torch.empty(len(units), dtype=torch.int64) for units in aligner.wiring.units] for _ in self._all]
+        moments, found, nulls = Moments(), [], []
+        for one, kept in zip(self._all, orders, strict=True):
             network = one.network()
             require_usable(network, one.label, shapes, self._reference.label)
             order, cosines = aligner.match(network)
-            orders.append(order)
+            for place, own in zip(kept, order, strict=True):
+                place.copy_(own)
             if one in self._own:
                 moments.add(aligner.apply(network.parameters, order, self._rescale))
             if one in others:

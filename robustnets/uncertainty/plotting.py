@@ -69,7 +69,8 @@ def plot_predictions(found: Predictions, images: Sequence[int] | int | None, lev
     panels = figure.subplots(1, len(chosen), sharey=True, squeeze=False)[0]
     for axes, image in zip(panels, chosen.tolist(), strict=True):
         classes = mean[image].argsort(descending=True)[:_MOST_CLASSES].sort().values
-        _strips(axes, *(one[..., image, classes].numpy() for one in (found.values, low, high)), level)
+        values, down, up = (one[..., image, classes].numpy() for one in (found.values, low, high))
+        _strips(axes, values, down, up, level)
         axes.set_xticks(range(len(classes)), classes.tolist())
         truth = "" if found.labels is None else f", of class {int(found.labels[image])}"
         axes.set_title(f"image {image}{truth}\ndisagreement {disagreement[image]:.0%}", fontsize=9)

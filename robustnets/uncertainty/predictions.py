@@ -36,6 +36,7 @@ class Predictions:
     log_values: Tensor
     """(replicates, N, classes): their logarithms."""
     labels: Tensor | None
+    """(N,): the true classes, if they were given."""
     variance: Split | None
     """How their variance splits between the data and the seed; None if these replicates cannot tell."""
 
@@ -51,6 +52,7 @@ class Predictions:
 
     @property
     def standard_error(self) -> Tensor:
+        """(N, classes): each probability's standard deviation across the replicates."""
         return self.values.std(0)
 
     def interval(self, level: float = 0.95) -> Interval:

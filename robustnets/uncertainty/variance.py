@@ -23,6 +23,8 @@ NO_CONTRAST = (
 
 
 class Interval(NamedTuple):
+    """The two ends, for each value."""
+
     low: Tensor
     high: Tensor
 
