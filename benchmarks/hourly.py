@@ -20,7 +20,7 @@ from robustnets.storage.records import read_header
 from robustnets.training.recipes import Recipe
 
 ROOT = Path(__file__).parents[1]
-LAST_OF_0_2 = "8813bf8^"
+LAST_OF_0_2 = "b9fddf5"
 GOALS = {"vgg16": 0.935, "inception_v3": 0.94}
 RECIPES = ("long", "long_muon")  # the same in both versions
 
@@ -82,7 +82,8 @@ def main():
     common.start(options)
     with tempfile.TemporaryDirectory() as old:
         archive = subprocess.run(["git", "archive", LAST_OF_0_2], cwd=ROOT, capture_output=True, check=True).stdout
-        tarfile.open(fileobj=io.BytesIO(archive)).extractall(old, filter="data")
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(old, filter="data")
         common.heading("model", "version", "epochs", "test accuracy", "seconds", "replicates an hour")
         for model in options.models:
             shared, rates = [f"model={model}", f"device={options.device}", *options.both], []

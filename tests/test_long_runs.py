@@ -56,14 +56,12 @@ def test_validation_is_held_out_of_the_resample_and_shown_everywhere(cli, digits
     with pytest.MonkeyPatch.context() as patch:
         shown = []
         patch.setattr("robustnets.study.replicates.print", lambda line, file: shown.append(line), raising=False)
-        cli(
-            "train QUICK recipe=fast_fgsm recipe.validation=40 model.width=0.125 replicates=bootstrap replicates.count=1"
-        )
+        cli("train QUICK recipe=fast_fgsm model.width=0.125 replicates=bootstrap replicates.count=1")
     (file,) = tmp_path.glob("runs/demo/replicates/*.safetensors")
     held, resample, model = read_header(file).result, rn.load_resample(file), rn.load_model(file)
     parts = resample.rows.unique(), resample.out_of_bag, resample.validation
-    assert torch.equal(torch.cat(parts).sort().values, torch.arange(len(digits.train))) and len(parts[2]) == 40
-    assert len(resample.rows) == len(digits.train) - 40
+    assert torch.equal(torch.cat(parts).sort().values, torch.arange(len(digits.train))) and len(parts[2]) == 120
+    assert len(resample.rows) == len(digits.train) - 120
     assert seen.was_seen(model, digits.train.images).nonzero().flatten().tolist() == parts[0].tolist()
     assert held["oob_accuracy"] == pytest.approx(accuracy(model, digits.train[resample.out_of_bag]))
     best = held["history"][held["best_epoch"] - 1]

@@ -145,7 +145,7 @@ def test_a_step_stays_on_its_device_and_never_waits_for_it(digits, name, recipe)
     module = ResidentClassifier(Architecture(name, 0.125).build(), recipe_of(recipe, pgd_steps=2), batches).to(meta)
     optimiser = module.configure_optimizers()
     module.learn(batches.plan(0)[0], torch.ones((), device=meta))
-    assert {state["velocity"].device for state in optimiser.state.values()} == {meta}
+    assert {optimiser.state[weight]["velocity"].device for weight in module.parameters()} == {meta}  # none is unused
 
 
 def test_a_recorded_step_takes_all_that_varies_as_tensors(digits, monkeypatch):
@@ -214,11 +214,15 @@ def test_precision_follows_the_hardware(monkeypatch):
     "options", [{}, {"recipe": "fast_fgsm", "model": lambda: OwnNet(dropout=0.2)}, {"recipe": "fast"}]
 )
 def test_an_interrupted_replicate_goes_on_to_the_same_bits(digits, tmp_path, monkeypatch, sent, raised, options):
+    digits, options = (
+        digits.with_train_images(330),
+        options | {"batch_size": 32, "validation": 10 * ("model" in options)},
+    )
     unbroken, step, epochs = train_one(digits, tmp_path / "whole", **options), ResidentClassifier.learn, []
 
     def interrupted(self, *picks, **options):
         epochs.append(self.current_epoch)
-        if len(epochs) == 25:
+        if len(epochs) == 14:
             os.kill(os.getpid(), sent)
         return step(self, *picks, **options)
 
@@ -232,7 +236,7 @@ def test_an_interrupted_replicate_goes_on_to_the_same_bits(digits, tmp_path, mon
     assert torch.load(next(tmp_path.glob("replicates/*.ckpt")), weights_only=True)["epoch"] == 0
 
     assert digest(train_one(digits, tmp_path, **options)) == digest(unbroken)
-    assert epochs.count(0) == 18  # the finished epoch was not trained again
+    assert epochs.count(0) == 10  # the finished epoch was not trained again
     assert not list(tmp_path.glob("replicates/*.ckpt"))
 
 

@@ -30,8 +30,11 @@ def as_rank_zero() -> Iterator[None]:
 
 
 @contextmanager
-def own_trainer(rank: Rank, **options: Any) -> Iterator[lightning.Trainer]:
-    """A quiet Trainer for this process. SIGTERM ends it with exit status 143, unless the caller handles that."""
+def own_trainer(rank: Rank, find_unused: bool, **options: Any) -> Iterator[lightning.Trainer]:
+    """A quiet Trainer for this process. SIGTERM ends it with exit status 143, unless the caller handles that.
+
+    `find_unused` is for a network with weights that a step may not reach, which DDP must then look for.
+    """
     is_alone, kind = len(rank.devices) == 1, rank.device.type
     with ExitStack() as stack:
         stack.enter_context(as_rank_zero())
@@ -45,8 +48,8 @@ def own_trainer(rank: Rank, **options: Any) -> Iterator[lightning.Trainer]:
         trainer = lightning.Trainer(
             accelerator=kind,
             devices=[device.index or 0 for device in rank.devices] if kind == "cuda" else len(rank.devices),
-            # A user's network may have an unused head. `ResidentClassifier` shares batches and buffers out itself.
-            strategy="auto" if is_alone else DDPStrategy(find_unused_parameters=True, broadcast_buffers=False),
+            # `ResidentClassifier` shares batches and buffers out itself.
+            strategy="auto" if is_alone else DDPStrategy(find_unused_parameters=find_unused, broadcast_buffers=False),
             use_distributed_sampler=False,
             plugins=[VerifiedCheckpoints(), _NoCluster(rank.number)],
             # Under Slurm, Lightning resumes from any hpc_ckpt_*.ckpt in this folder.

@@ -9,6 +9,7 @@ from lightning.pytorch.loggers import Logger
 from torch import nn
 
 from robustnets.data.dataset import Split
+from robustnets.models.architecture import BUILDERS, architecture_of
 from robustnets.seeds import all_seeded
 from robustnets.training.batches import Batches
 from robustnets.training.designs import Resample
@@ -49,8 +50,9 @@ class Session:
         module = ResidentClassifier(network, self.recipe, batches, checkpoint=saved, **self.options | watching)
         if self.layout == torch.channels_last:
             module.to(memory_format=self.layout)
+        is_ours = self.recipe.objective is None and (architecture_of(network) or {}).get("name") in BUILDERS
         with (
-            own_trainer(rank, max_epochs=self.recipe.epochs, logger=logger or False) as trainer,
+            own_trainer(rank, not is_ours, max_epochs=self.recipe.epochs, logger=logger or False) as trainer,
             all_seeded(self.seed, device),
             torch.inference_mode(False),
             torch.enable_grad(),
