@@ -311,7 +311,7 @@ def test_a_collapse_hands_over_to_pgd_or_is_named(digits, tmp_path, monkeypatch,
     monkeypatch.setattr(PGD, "perturb", perturb)
     monkeypatch.setattr(FastFGSM, "guard", guard)
     with warnings.catch_warnings(action="ignore"):
-        train_one(digits, tmp_path, recipe="fast_fgsm")
+        train_one(digits, tmp_path, recipe="fast_fgsm", validation=0)
     assert list(used.values()) == steps and rn.load_results(tmp_path)["status"].tolist() == [status]
 
 
