@@ -14,7 +14,6 @@ import time
 from pathlib import Path
 
 import common
-import numpy as np
 import safetensors.torch
 import torch
 from threadpoolctl import threadpool_limits
@@ -41,9 +40,14 @@ def seconds(work, *arguments):
 def watched(file):
     import weightwatcher
 
-    state = safetensors.torch.load_file(file) if file.suffix == ".safetensors" else torch.load(file, weights_only=True)
     with contextlib.redirect_stdout(io.StringIO()):
-        return weightwatcher.WeightWatcher(model=state).analyze()
+        return weightwatcher.WeightWatcher(model=safetensors.torch.load_file(file)).analyze()
+
+
+def same_layers(file, table):
+    """WeightWatcher passes over 1-D convolutions, and matrices with over 50,000 rows."""
+    state = safetensors.torch.load_file(file)
+    return rn.spectra({f"{name}.weight": state[f"{name}.weight"] for name in table.longname})
 
 
 def against_weightwatcher(files, repeats):
@@ -52,18 +56,22 @@ def against_weightwatcher(files, repeats):
     logging.disable(logging.WARNING)
     common.heading(
         *("checkpoint", "layers", "WeightWatcher, s", "rn.spectra, s", "times as fast", "all of rn.inspect, s"),
-        *("largest eigenvalue, worst error", "layers with alpha", "alpha within 0.1%", "alpha, worst error"),
+        *("largest eigenvalue, worst error", "layers with alpha", "alpha, worst error"),
     )
     for file in files:
-        runs = [(seconds(watched, file), seconds(rn.spectra, file)) for _ in range(repeats)]
-        (table, theirs), (spectra, ours) = (min(side, key=lambda run: run[1]) for side in zip(*runs, strict=True))
+        theirs, ours = [], []
+        for _ in range(repeats):
+            table, spent = seconds(watched, file)
+            theirs.append(spent)
+            spectra, spent = seconds(same_layers, file, table)
+            ours.append(spent)
         pairs = [(row, spectra[f"{row.longname}.weight"]) for row in table.itertuples()]
         assert all(row.num_evals == len(found.eigenvalues) for row, found in pairs)
         largest = max(abs(found.lambda_max / row.lambda_max - 1) for row, found in pairs)
-        alphas = np.array([abs(found.alpha / row.alpha - 1) for row, found in pairs if found.alpha])
+        alphas = [abs(found.alpha / row.alpha - 1) for row, found in pairs if found.alpha]
         common.row(
-            *(file.parent.name, len(pairs), theirs, ours, theirs / ours, seconds(rn.inspect, file)[1]),
-            *(f"{largest:.0e}", len(alphas), int((alphas < 1e-3).sum()), f"{alphas.max():.0e}"),
+            *(file.parent.name, len(pairs), min(theirs), min(ours), min(theirs) / min(ours)),
+            *(seconds(rn.inspect, file)[1], f"{largest:.0e}", len(alphas), f"{max(alphas):.0e}"),
         )
 
 

@@ -94,6 +94,7 @@ class TestFindings:
             ("3.weight", lambda held: held.mul_(1e-20), "vanished", (1, 1)),
             ("0.weight", lambda held: held[:3].mul_(1e-6), "dead_filters", (3, 16)),
             ("3.weight", lambda held: held[7].zero_(), "dead_filters", (1, 24)),
+            ("3.weight", lambda held: held[1:].mul_(1e-9), "dead_filters", (23, 24)),
             ("3.weight", lambda held: held.zero_(), "dead_filters", (24, 24)),
             ("0.weight", lambda held: held[5:8].copy_(held[0]), "duplicate_filters", (3, 16)),
             ("0.weight", lambda held: held[5].copy_(held[0] * 3), "duplicate_filters", (1, 16)),
@@ -114,6 +115,9 @@ class TestFindings:
         found = rn.inspect(made)
         assert [(one.kind, one.tensors) for one in found.findings] == [(kind, {name: counts})]
         assert name in found.summary[-1]
+
+    def test_a_float64_run_that_diverged(self):
+        assert kinds({"weight": torch.randn(30, 30).double() * 1e200}) == {"exploded": {"weight": (1, 1)}}
 
     def test_statistics_that_training_never_touched(self):
         (made := network())[1].reset_running_stats()
@@ -182,7 +186,7 @@ class TestRuns:
         listed = json.loads(cli("inspect 'run/*.pt' --json"), parse_constant=pytest.fail)
         assert len(listed["tensors"]) == 3 and listed["findings"][0]["kind"] == "dead_filters"
 
-    @pytest.mark.parametrize("given", [[], 3, None, "", "absent/*.pt"])
+    @pytest.mark.parametrize("given", [[], 3, None, "", "absent/*.pt", nn.ReLU(), nn.LazyLinear(3)])
     def test_what_is_no_checkpoint_is_refused(self, given):
         with pytest.raises(rn.InputError):
             rn.inspect(given)
@@ -235,6 +239,11 @@ class TestQuantised:
         (tmp_path / name).write_bytes(head)
         with pytest.raises(rn.InputError, match=named):
             rn.inspect(tmp_path)
+
+
+def test_numpy_arrays_and_plain_integers_are_described():
+    for weight in (np.arange(6.0).reshape(2, 3), torch.arange(6, dtype=torch.uint8).view(2, 3)):
+        assert rn.inspect({"fc.weight": weight}).rows[0]["mean"] == 2.5
 
 
 def test_an_adapter_is_one_network():

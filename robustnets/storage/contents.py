@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -154,6 +155,8 @@ def _tensors(content: object, source: object) -> Iterator[tuple[str, str, Tensor
                     child = child.content()
                 except Exception as error:  # the file chose the arguments
                     raise InputError(f"{source} has {name}, which cannot be read: {first_line(error)}") from None
+            elif isinstance(child, np.ndarray) and child.dtype in (np.float16, np.float32, np.float64):
+                child = torch.from_numpy(child.copy())
             elif (not path or "norm" in path.lower()) and (numbers := as_numbers(child)) is not None:
                 child = numbers if constant_role(name, numbers) else None
             if isinstance(child, Tensor):
@@ -190,7 +193,7 @@ def _module_children(attributes: Mapping[Any, Any]) -> dict[Any, Any]:
 def _without_bookkeeping(prefix: str, held: State) -> State:
     """All of a state dict; of loose tensors, only those that may change what a network answers."""
     held = {name: tensor for name, tensor in held.items() if not _MOMENTS.search(name)}
-    if any(
+    if any(map(nn.parameter.is_lazy, held.values())) or any(
         tensor.ndim and (name == "weight" or "." in name or (tensor.ndim > 1 and not _is_logged(name, tensor)))
         for name, tensor in held.items()
         if tensor.is_nested or is_parameter(name, tensor) or (tensor.ndim > 1 and name.endswith("weight"))

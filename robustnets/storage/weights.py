@@ -160,7 +160,7 @@ def _with_scale(name: str, tensor: Tensor, layer: State) -> tuple[Weight, set[st
         return "", None
 
     (scale_name, scale), (zero_name, zero) = beside(_SCALE), beside(_ZERO_POINT)
-    if tensor.dtype == torch.bool or (tensor.dtype == torch.uint8 and scale is None):
+    if tensor.dtype == torch.bool or (tensor.dtype == torch.uint8 and scale is None and not name.endswith("weight")):
         return None
     return Weight(tensor, _type_name(tensor), scale, zero), {scale_name, zero_name}
 

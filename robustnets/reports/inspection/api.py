@@ -204,7 +204,8 @@ def _finite(row: Row) -> Row:
 def _summary(file: str, network: StoredNetwork) -> list[str]:
     weights = network.weights.values()
     types = ", ".join(sorted({weight.dtype for weight in weights}))
-    lines = [f"{file}: {sum(math.prod(one.shape) for one in weights):,} parameters in {len(weights)} tensors, {types}."]
+    count, tensors = sum(math.prod(one.shape) for one in weights), f"{len(weights)} tensor{'s' * (len(weights) > 1)}"
+    lines = [f"{file}: {count:,} parameters in {tensors}, {types}."]
     scaled = [name for name, one in network.weights.items() if one.scale is not None]
     raw = [name for name, one in network.weights.items() if one.scale is None and not one.stored.is_floating_point()]
     for what, names, most in (

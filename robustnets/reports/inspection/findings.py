@@ -65,6 +65,7 @@ class Finding:
     """One kind of fault, and every tensor that has it."""
 
     kind: str
+    """Such as `dead_filters` or `never_moved`."""
     tensors: dict[str, tuple[int, int]]
     """For each, how many of its values, filters or channels are at fault, and how many it has."""
     when: str = ""
@@ -72,6 +73,7 @@ class Finding:
 
     @property
     def count(self) -> int:
+        """Over all its tensors."""
         return sum(count for count, _ in self.tensors.values())
 
     def __str__(self) -> str:
@@ -111,10 +113,9 @@ def tensor_faults(name: str, found: Measured, network: StoredNetwork) -> Iterato
     if found.is_mask or constant_role(name, network.weights[name].stored):
         return
     yield "not_finite", name, row["not_finite"], math.prod(shape)
-    if found.summary and math.prod(shape) > 1:  # a lone number may be what a mask is filled with
-        largest = max(-found.summary.values[0], found.summary.values[-1])
-        yield "exploded", name, int(largest > _HUGE), 1
-        yield "vanished", name, int(0 < largest < _VANISHED and len(shape) > 1), 1
+    if math.prod(shape) > 1:  # a lone number may be what a mask is filled with
+        yield "exploded", name, int(found.largest > _HUGE), 1
+        yield "vanished", name, int(0 < found.largest < _VANISHED and len(shape) > 1), 1
     # A single row is a token or a bias, which may well be zero.
     if len(shape) > 1 and 1 < shape[0] <= MOST_FILTERS and math.prod(shape[1:]) > 1:
         if not _is_padding(name, row, network):

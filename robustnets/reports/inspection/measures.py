@@ -14,7 +14,7 @@ from torch.nn import functional
 from robustnets.distribution.choice import choose_law
 from robustnets.distribution.laws import LayerLaw
 from robustnets.distribution.summary import Summary, merge, summarise
-from robustnets.reports.inspection.spectrum import Spectrum, is_kernel, spectrum_of, squared_singular_values
+from robustnets.reports.inspection.spectrum import TOO_LARGE, Spectrum, is_kernel, spectrum_of, squared_singular_values
 from robustnets.storage.weights import BLOCK, Weight
 
 Row = dict[str, Any]
@@ -42,34 +42,38 @@ class Measured:
     law: LayerLaw | None
     summary: Summary | None
     """Of its finite values."""
+    largest: float
+    """The largest size among them."""
     spectrum: Spectrum | None
     is_mask: bool
     """Whether it holds only zeros and ones, or zeros and what attention takes as minus infinity."""
 
 
 def measure(name: str, weight: Weight) -> Measured:
-    summary, is_mask = _summarised(weight)
+    summary, finite, largest, is_mask = _summarised(weight)
     law = choose_law([summary], weight.shape) if summary else None
-    evidence = law.evidence if law else {"values": 0}
+    evidence = law.evidence if law else {}
     row: Row = {"tensor": name, "shape": list(weight.shape), "dtype": weight.dtype}
     row |= {key: evidence.get(key) for key in ("mean", "std", "skew", "kurtosis")}
     row |= {"law": law and law.family, "ks": evidence.get("ks")}
-    row |= {"not_finite": math.prod(weight.shape) - evidence["values"]}
+    row |= {"not_finite": math.prod(weight.shape) - finite}
     row |= dict.fromkeys(("norm", "dead_filters", "duplicate_filters", "spectral_norm", "stable_rank", "alpha"))
     spectrum = None
     if summary and not row["not_finite"]:
         row["norm"] = math.hypot(summary.mean, summary.std) * math.sqrt(summary.size)
         if len(weight.shape) > 1:
-            row |= _filters(weight, float(np.abs(summary.values).max()) or 1.0)
+            row |= _filters(weight, largest or 1.0)
             spectrum = spectrum_of(weight)
             squares = squared_singular_values(weight) if is_kernel(weight) else spectrum and spectrum.eigenvalues
             if isinstance(squares, np.ndarray):
                 row |= {"spectral_norm": math.sqrt(squares[-1]), "stable_rank": float(squares.sum() / squares[-1])}
             row["alpha"] = spectrum and spectrum.alpha
-    return Measured(row, law, summary, spectrum, is_mask)
+    return Measured(row, law, summary, largest, spectrum, is_mask)
 
 
-def _summarised(weight: Weight) -> tuple[Summary | None, bool]:
+def _summarised(weight: Weight) -> tuple[Summary | None, int, float, bool]:
+    """The summary, number and largest size of the finite values; and whether it is a mask."""
+    count, largest = 0, 0.0
     summaries, is_mask = [], len(weight.shape) > 1 and weight.stored.is_floating_point()
     for block in weight.blocks():
         values = weight.read(*block).numpy().ravel()
@@ -79,8 +83,9 @@ def _summarised(weight: Weight) -> tuple[Summary | None, bool]:
         zeros, ones = (after - before)[2:4]
         is_mask = is_mask and 0 < zeros < len(values) and len(values) - zeros in (ones, after[1])
         if len(finite := values[after[0] : before[-1]]):
-            summaries.append(summarise(finite))
-    return (merge(summaries) if summaries else None), bool(is_mask)
+            count, largest = count + len(finite), max(largest, -float(finite[0]), float(finite[-1]))
+            summaries += [summarise(finite)] if largest < TOO_LARGE else []
+    return merge(summaries) if count and largest < TOO_LARGE else None, count, largest, bool(is_mask)
 
 
 def _filters(weight: Weight, largest: float) -> Row:
@@ -96,7 +101,10 @@ def _filters(weight: Weight, largest: float) -> Row:
         if compared:
             sketch[rows] += block @ _projection(block.shape[1], columns.start)
     lengths = squares.sqrt()
-    alive = lengths > DEAD_FILTER * lengths.quantile(0.95)
+    long, longest = lengths.quantile(0.95), lengths.max()
+    if long <= DEAD_FILTER * longest and largest < 1 / DEAD_FILTER:  # nearly all are dead, and none has exploded
+        long = longest
+    alive = lengths > DEAD_FILTER * long
     row: Row = {"dead_filters": int((~alive).sum())}
     if compared and (width < _NARROW or weight.shape[1] == 1):
         filters = weight.read()[alive] if height * width <= BLOCK else sketch[alive]

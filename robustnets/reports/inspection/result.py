@@ -39,7 +39,10 @@ class Checkpoint:
 
 @dataclass(frozen=True, repr=False)
 class Inspection:
+    """The measures of one checkpoint or several, and what looks wrong with them."""
+
     checkpoints: list[Checkpoint]
+    """What was measured of each, in order."""
     about: list[str]
     """Lines that say what was read."""
     findings: list[Finding]
@@ -51,6 +54,7 @@ class Inspection:
 
     @property
     def files(self) -> list[str]:
+        """The checkpoints' paths in order; for a module, its class's name."""
         return [one.file for one in self.checkpoints]
 
     @property
@@ -70,6 +74,7 @@ class Inspection:
 
     @property
     def table(self) -> "pandas.DataFrame":
+        """`rows`, indexed by tensor; of three checkpoints or more, by checkpoint and tensor."""
         import pandas
 
         return self.course if len(self.checkpoints) > 2 else pandas.DataFrame(self.rows).set_index("tensor")
@@ -119,6 +124,7 @@ class Inspection:
         return [*self.about, *(self.warnings or ["Nothing looks wrong."])]
 
     def as_json(self) -> dict[str, Any]:
+        """What `--json` prints."""
         return {
             "files": self.files,
             "summary": self.summary,

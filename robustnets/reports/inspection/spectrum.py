@@ -18,6 +18,9 @@ from robustnets.storage.weights import BLOCK, Weight
 LARGEST = 4096
 """The most singular values of a matrix whose spectrum is computed; more would take minutes."""
 
+TOO_LARGE = 1e70
+"""Only float64 reaches this. Its fourth power nearly overflows, so such a tensor gets no moments or spectrum."""
+
 _MOST_POSITIONS = 1024  # a larger tensor of many dimensions is no convolution's kernel
 _CONVOLUTION_2D = 0.5  # WeightWatcher scales the eigenvalues of these by this
 _LEAST_FITTED = 20  # eigenvalues; fewer say nothing of a tail
@@ -33,16 +36,20 @@ class Spectrum:
     eigenvalues: Floats = field(repr=False)
     """Squared singular values, ascending. A convolution pools those at each position; a 2-D one halves them."""
     alpha: float | None = None
+    """None if there are under 20 eigenvalues, or all are equal."""
     xmin: float | None = None
+    """The eigenvalue at which the tail begins."""
     ks: float | None = None
     """The Kolmogorov-Smirnov distance between the tail and the power law."""
 
     @property
     def lambda_max(self) -> float:
+        """The largest eigenvalue."""
         return float(self.eigenvalues[-1])
 
     @property
     def alpha_weighted(self) -> float | None:
+        """Alpha times log10 of the largest eigenvalue."""
         return None if self.alpha is None else self.alpha * math.log10(self.lambda_max)
 
 
@@ -118,7 +125,7 @@ def fit_power_law(ascending: Floats) -> tuple[float | None, float | None, float 
 def _normalise(values: Tensor, least: float = 0.0) -> float:
     """Divide by the largest size, or by `least`, which keeps squares within float32. Gives the divisor, or else NaN."""
     low, high = (end.item() for end in values.aminmax())
-    if not math.isfinite(low) or not math.isfinite(high):
+    if not -TOO_LARGE < low <= high < TOO_LARGE:
         return math.nan
     if unit := max(-low, high, least):
         torch.hardshrink(values.div_(unit), _NEGLIGIBLE, out=values)
