@@ -1,4 +1,4 @@
-"""Networks as users write them, for `serving.py`. Of these, `predict` was tuned on `tiny` alone."""
+"""Networks as users write them, for `serving.py`. The stopping rule was fitted on one like `tiny`, and on no other."""
 
 from torch import nn
 

@@ -56,7 +56,7 @@ def test_a_clear_image_gets_few_members_and_a_tie_gets_all():
 def test_pooling_and_its_gradient_are_torchs(layer):
     inputs = torch.randn(32, 33, 35, 16).permute(0, 3, 1, 2)
     few = inputs[:4].requires_grad_()
-    with Substitution({}, 32, rescale=False, for_gradients=True):
+    with Substitution({}, inputs, rescale=False, for_gradients=True):
         pooled, with_gradient = layer(inputs), layer(few)
     exact = {"rtol": 0, "atol": 0} if isinstance(layer, nn.MaxPool2d) else {}
     torch.testing.assert_close(pooled, layer(inputs), **exact)
@@ -97,6 +97,7 @@ def with_two_strides(layer, images):
         (lambda: Around(lambda layer, images: layer(images.contiguous()).view(len(images), -1)), "layer", {}),
         (lambda: Around(lambda layer, images: torch.cat([layer(one) for one in images.split(2)])), "layer", {}),
         (lambda: Around(lambda layer, images: layer(images + torch.randn(images.shape))), "layer", {}),
+        (lambda: Around(lambda layer, images: layer(images.add_(torch.randn(images.shape)))), "layer", {}),
         (lambda: Around(twice), "layer", {}),
         (lambda: Around(with_two_strides), "layer", {}),
         (lambda: nn.Sequential(nn.Conv2d(4, 4, 1), Around()), "layer", {"layers": [2]}),
@@ -132,6 +133,21 @@ def test_an_undrawn_part_that_is_kept_over_rounds_belongs_to_its_image(base, law
     torch.testing.assert_close(defended.with_seed(0)(images), unshared, atol=1e-4, rtol=1e-4)
     with torch.inference_mode():
         assert torch.equal(defended.with_seed(0).predict(images), unshared.argmax(1))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torch_func_gives_the_gradient_that_autograd_gives(base, laws, sample):
+    defended, images = rn.RandomEnsemble(base, laws, fraction=0.02, members=2), sample[0][:2]
+    defended(images)
+
+    def score(images):
+        return defended.with_seed(0)(images)[:, 0].sum()
+
+    (expected,) = torch.autograd.grad(score(tracked := images.clone().requires_grad_()), tracked)
+    torch.testing.assert_close(torch.func.grad(score)(images), expected)
+    with torch.no_grad():
+        slope = torch.func.jvp(score, (images,), (expected,))[1]
+    torch.testing.assert_close(slope, expected.square().sum(), atol=0, rtol=1e-3)
 
 
 def test_serving_follows_weights_that_are_loaded_later():

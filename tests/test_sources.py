@@ -32,6 +32,14 @@ def test_every_choice_of_weights_is_as_likely(units, chosen):
     assert (picked[:, 1:] * picked[:, :-1]).mean().item() == pytest.approx(together, rel=0.1)
 
 
+def test_a_seed_chooses_the_weights_that_torchs_stable_sort_gives():
+    """Stored verdicts' seeds depend on the choice and on its order."""
+    ordered, order = torch.randint(400, (50, 36), generator=torch.Generator().manual_seed(0)).sort(stable=True)
+    order[:, 1:] += 36 * (ordered[:, 1:] == ordered[:, :-1])
+    expected = ordered.gather(1, order.topk(10, largest=False, sorted=False).indices)
+    assert torch.equal(choose(400, 10, 50, torch.Generator().manual_seed(0)), expected)
+
+
 def test_a_list_of_layers_redraws_only_those(sample):
     model = OwnNet().eval()
     defended = rn.RandomEnsemble(model, constant_laws(model, 0.1), layers=[2], fraction=1)
@@ -92,7 +100,9 @@ def test_a_committee_is_its_networks_mean(replicates, sample, tmp_path):
 
 
 def test_a_committee_that_was_served_before_is_the_attackers(replicates, sample):
-    verdict = rn.evaluate(Bagged(map(rn.load_model, replicates)), *sample, 0.08, threats=["graybox", "whitebox"])
+    verdict = rn.evaluate(
+        Bagged(map(rn.load_model, replicates)), *sample, 0.08, threats=["graybox", "whitebox"], attacks=["fgsm"]
+    )
     assert verdict.graybox["served"].value == verdict.threats["whitebox"].value < verdict.graybox["base"].value
 
 

@@ -213,10 +213,10 @@ class RandomEnsemble(nn.Module):
         return shares + (log_mean - log_mean.detach())
 
     def _settled_labels(self, ask: Ask, rows: Tensor, worth: int) -> Tensor:
-        """Members run in rounds, each on the images that are still open, and on at least `worth` rows."""
+        """Members run in rounds, each on the images that are still open. A round costs `worth` rows more."""
         labels, seen, logits, vote = torch.empty_like(rows), 0, None, self.combine == "vote"
         while True:
-            until = next_look(seen, self.members, math.ceil(worth / len(rows)))
+            until = next_look(seen, self.members, worth / len(rows))
             more = ask(range(seen, until), rows).mT  # with the images last, the stopping rule is several times faster
             logits, seen = more.contiguous() if logits is None else torch.cat([logits, more]), until
             if seen == self.members:

@@ -14,16 +14,13 @@ from torch.nn import functional
 
 from robustnets.defense.convolution import pair
 
-_WORTH_REWRITING = 2**16  # values; on fewer, one call beats several
-_WORTH_UNFOLDING = 2**19
+# On fewer values than these, torch's one call is faster.
+_WORTH_UNFOLDING, _WORTH_CONVOLVING = 2**19, 2**16
 
 
 def rewritten(func: Callable[..., Any], inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
     """What `func`, a key of `REWRITES`, would return."""
-    pays = inputs.is_cpu and inputs.ndim == 4 and inputs.numel() >= _WORTH_REWRITING and inputs.dtype == torch.float32
-    if not pays or not inputs.is_contiguous(memory_format=torch.channels_last):
-        return None
-    return REWRITES[func](inputs, *args, **kwargs)
+    return REWRITES[func](inputs, *args, **kwargs) if inputs.is_cpu and inputs.ndim == 4 else None
 
 
 def _max_pool(
@@ -55,12 +52,15 @@ def _average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor | None:
-    """As a convolution of each channel with a constant."""
+    """Where windows overlap, as in Inception: a convolution of each channel with a constant is five times as fast."""
+    channels, (height, width), steps = inputs.shape[1], pair(kernel_size), pair(stride or kernel_size)
     if ceil_mode or not count_include_pad or divisor_override or torch.is_autocast_enabled("cpu"):
         return None
-    channels, (height, width) = inputs.shape[1], pair(kernel_size)
+    fast = inputs.dtype == torch.float32 and inputs.is_contiguous(memory_format=torch.channels_last)
+    if not fast or inputs.numel() < _WORTH_CONVOLVING or height * width <= steps[0] * steps[1]:
+        return None
     weights = inputs.new_full((channels, 1, height, width), 1 / (height * width))
-    return functional.conv2d(inputs, weights, None, pair(stride or kernel_size), pair(padding), 1, channels)
+    return functional.conv2d(inputs, weights, None, steps, pair(padding), 1, channels)
 
 
 REWRITES: dict[Callable[..., Any], Callable[..., Tensor | None]] = {

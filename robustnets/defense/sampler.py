@@ -104,9 +104,7 @@ class Sampler:
         names = {id(_parameter(network, name)): name for name in drawn}
         for_gradients = torch.is_grad_enabled() and (images.requires_grad or network.training)
         by_id = {key: drawn[name] for key, name in names.items()}
-        rows = None if is_exporting() else len(images)
-        exact = network.training or rows is None
-        substitution = Substitution(by_id, rows, self.settings.rescale, for_gradients, exact)
+        substitution = Substitution(by_id, images, self.settings.rescale, for_gradients, exact=network.training)
         try:
             with substitution:
                 logits = logits_in(network(images))

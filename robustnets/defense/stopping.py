@@ -19,12 +19,17 @@ _LOGIT_SLACK = (0.6, 1.5)  # with so many logits added to the spread;
 _SHARE_ERRORS = (2.7, 8.0)  # or so many standard errors,
 _SHARE_SLACK = (0.0, 7.0)  # with so many times the square of the leader's share added to the variance.
 _POOLING = 0.3  # the weight of all classes' variance in that of one lead, which alone is a poor estimate
+_SETTLING = (0.25, 0.08)  # about what share of open images each member settles: in the first round, and later
 
 
-def next_look(seen: int, members: int, least: int) -> int:
-    """After how many members to ask again, given that at `least` so many more are worth a call."""
-    until = seen + max(2, least, min(seen // 2, members // 10))
-    return until if until + least <= members else members
+def next_look(seen: int, members: int, fixed_cost: float) -> int:
+    """After how many members to ask again, if a round costs as much as `fixed_cost` more members for each open image.
+
+    A longer round spreads that cost, and runs more members in vain. This length makes the sum of the two least.
+    """
+    step = round(math.sqrt(2 * fixed_cost / _SETTLING[seen > 0]))
+    until = seen + max(2, step, min(seen // 2, members // 10))
+    return until if until + step / 2 <= members else members
 
 
 def settled(logits: Tensor, members: int, vote: bool) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from robustnets.defense.convolution import per_image_convolution
+from robustnets.defense.exporting import is_exporting
 from robustnets.defense.rewrites import REWRITES, rewritten
 from robustnets.defense.sites import CONVOLUTIONS
 from robustnets.defense.undrawn import SparseDraw
@@ -23,27 +24,29 @@ class RegroupedBatchError(Exception):
 class Substitution(TorchFunctionMode):
     """Inside this block, and in this thread only, convolutions and BatchNorm get drawn parameters.
 
-    `drawn` has, by a parameter's id, its value for each of the `rows` images, or one value for all. `rows` is None in
-    an export, whose batch has no size yet. With `for_gradients`, a backward pass may follow. With `exact`, every
-    other layer runs just as torch has it.
+    `drawn` has, by a parameter's id, its value for each of the `images`, or one value for all. With `for_gradients`,
+    a backward pass may follow. With `exact`, and in an export, every other layer runs just as torch has it.
     """
 
     def __init__(
         self,
         drawn: Mapping[int, Tensor | SparseDraw],
-        rows: int | None,
+        images: Tensor,
         rescale: bool,
         for_gradients: bool,
         exact: bool = False,
     ) -> None:
         super().__init__()
-        self._drawn, self._rows, self._rescale, self._for_gradients = drawn, rows, rescale, for_gradients
-        self._rewrites = {} if exact else REWRITES
+        self._drawn, self._images, self._rescale, self._for_gradients = drawn, images, rescale, for_gradients
+        self._rows = None if is_exporting() else len(images)  # an export's batch has no size yet
+        self._rewrites = {} if exact or self._rows is None else REWRITES
+        self._calls = 0
         self.unused = set(drawn)
         """The ids of the parameters whose draw has not taken effect."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self._calls += 1
         if func in CONVOLUTIONS:
             return self._convolve(func, *args, **kwargs)
         if not (args and func in self._rewrites) or (result := rewritten(func, *args, **kwargs)) is None:
@@ -51,6 +54,10 @@ class Substitution(TorchFunctionMode):
         if func is functional.batch_norm and id(bias := kwargs["bias"]) in self._drawn:
             return _with_bias(result, self._take(bias, result) - bias)
         return result
+
+    def _is_untouched(self, inputs: Tensor) -> bool:
+        """Whether these are the network's images, to which nothing was done: here, or out of sight and in place."""
+        return self._calls == 1 and inputs is self._images and not inputs.is_inference() and not inputs._version
 
     def _take(self, parameter: Tensor, inputs: Tensor) -> Any:
         if self._rows not in (None, 1) and len(inputs) != self._rows:
@@ -78,6 +85,7 @@ class Substitution(TorchFunctionMode):
         if input.ndim < weight.ndim:  # one image, with no batch axis
             return self._convolve(func, input[None], weight, bias, *args, **kwargs)[0]
         if isinstance(weights := self._take(weight, input), SparseDraw):
+            weights.undrawn.reads_images &= self._is_untouched(input)
             own_bias = None if id(bias) in self._drawn else bias
             if (outputs := weights.convolve(input, weight, own_bias, *args, **kwargs)) is not None:
                 return outputs if bias is None or own_bias is bias else _with_bias(outputs, self._take(bias, input))

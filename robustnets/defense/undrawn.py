@@ -38,6 +38,8 @@ class Undrawn:
     def __init__(self, name: str, layer: Layer, count: int) -> None:
         self.name, self._layer, self._count = name, layer, count
         self._seen = 0
+        self.reads_images = True
+        """Whether the layer's inputs have always been the images themselves, which then need no comparing."""
 
     def holds(self, inputs: Tensor, owners: Indices, weight: Tensor, bias: Tensor | None, *geometry: Pair) -> bool:
         """Keep what is new, and say whether row `i` of `inputs` is the very input that image `owners[i]` had before.
@@ -56,14 +58,14 @@ class Undrawn:
             self._inputs[new] = given[owners.searchsorted(np.arange(self._seen, until))]
             self._keep(new, weight)
             self._seen = until
-        return np.array_equal(self._inputs[owners], given)
+        return self.reads_images or np.array_equal(self._inputs[owners], given)
 
     def changed(self, owners: Indices, chosen: Indices, changes: NDArray[np.float32]) -> Tensor:
         """The outputs for the images `owners`, with `changes` added to the weights at the flat indices `chosen`.
 
         Each output map is a weighted sum of a few kept maps, which `embedding_bag` computes in one pass.
         """
-        rows, (_, kept, *grid), filters = len(owners), self._maps.shape, self._layer.filters
+        rows, (_, kept, *grid), filters = len(owners), self._maps.shape, self._filters
         own = np.arange(filters)[None].repeat(rows, 0)
         of_filter, in_patch = np.divmod(chosen, kept - filters)
         sums = np.concatenate([own, of_filter], 1) + filters * np.arange(rows)[:, None]
@@ -84,12 +86,14 @@ class Undrawn:
 
     def _keep(self, new: slice, weight: Tensor) -> None:
         """For each image: the base's output maps, and then the map of inputs that each weight of a filter meets."""
-        inputs, filters = torch.from_numpy(self._inputs[new]), len(weight)
-        met = windows(inputs, weight.shape[2:], *self._geometry)
+        met = windows(torch.from_numpy(self._inputs[new]), weight.shape[2:], *self._geometry)
         if not self._seen:
-            self._maps = inputs.new_empty(self._count, filters + self._layer.patch, *met.shape[-2:])
-        self._maps[new, :filters] = functional.conv2d(inputs, weight.contiguous(), self._bias, *self._geometry)
-        self._maps[new, filters:].view(met.shape).copy_(met)
+            self._filters = len(weight)
+            self._maps = met.new_empty(self._count, len(weight) + weight.shape[1:].numel(), *met.shape[-2:])
+        outputs, patches = self._maps[new].flatten(2).tensor_split([self._filters], 1)
+        patches.view(met.shape).copy_(met)
+        product = torch.bmm(weight.flatten(1).expand(len(met), -1, -1), patches)
+        torch.add(product, 0 if self._bias is None else self._bias[:, None], out=outputs)
 
 
 @dataclass(frozen=True)

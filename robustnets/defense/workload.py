@@ -17,8 +17,8 @@ from robustnets.errors import InputError, first_line
 from robustnets.hardware import layout_for, rows_per_call, rows_worth_a_call
 
 # What each costs on a CPU, in the time of a multiplication inside a convolution.
-_CALL = 30_000_000  # our own part of a call: selecting draws, and asking whether the answers are settled
-_LAYER = 3_000_000  # starting a layer
+_CALL = 40_000_000  # our own part of a call: selecting draws, and asking whether the answers are settled
+_LAYER = 5_000_000  # starting a layer
 _WEIGHT = 70  # each call lays the weights out anew
 _ACTIVATION = 40  # the normalisation and nonlinearity that follow a layer
 _MOST_WORTH = 64  # images; a network that seems lighter still may do its work out of sight
