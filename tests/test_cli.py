@@ -1,6 +1,9 @@
 import json
+import multiprocessing
+import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,7 @@ from conftest import QUICK
 from toys import OwnNet
 
 import robustnets as rn
+from robustnets.cli.main import main
 from robustnets.cli.sweeps import checked_jobs
 from robustnets.composition import CONF, preset_names
 from robustnets.storage import records
@@ -19,6 +23,26 @@ from robustnets.study.workers import worker_devices
 
 ROOT = Path(__file__).parents[1]
 PRESETS = [f"{folder.name}={name}" for folder in sorted(CONF.iterdir()) for name in preset_names(folder.name)]
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    """Four quick replicates of each kind, trained by one job."""
+    out = tmp_path_factory.mktemp("alone")
+    main(["train", *QUICK.split(), "replicates.count=4", f"out={out}"])
+    return out
+
+
+@pytest.fixture
+def trained(alone, tmp_path):
+    """For a test that is not about training: the two replicates of each kind that QUICK asks for are there already."""
+    shutil.copytree(alone / "replicates", tmp_path / "runs/demo/replicates", ignore=shutil.ignore_patterns("*-[23]-*"))
+
+
+def test_a_verbs_help_is_about_that_verb(cli):
+    printed = cli("table --help")
+    assert "table.baseline" in printed and "l2:0.5" in printed and "recipe.lr" not in printed
+    assert all(f"robustnets {verb} " in cli("--help") for verb in ("train", "fit", "defend", "evaluate", "table"))
 
 
 def test_help_imports_nothing_heavy():
@@ -127,7 +151,7 @@ def test_a_study_reuses_what_it_can_and_nothing_else(cli, tmp_path, monkeypatch)
 
 
 def test_a_sweep_shares_its_work_and_makes_one_table(cli, tmp_path):
-    printed = cli("evaluate QUICK defense.fraction=0.02,0.05 -m attack.eps=8/255,16/255")
+    printed = cli("evaluate QUICK defense.fraction=0.02,0.05 -m attack.eps=8/255,16/255 attack.draws=2")
     assert printed.count("cnn seed 0:") == 1 and printed.count("undefended verdict:") == 2
     results = rn.load_results("runs/demo").query("kind == 'verdict' and `defense.name` == 'plain'")
     assert sorted(zip(results["defense.fraction"], results["attack.eps"] * 255, strict=True)) == [
@@ -158,7 +182,7 @@ def test_a_large_verdict_is_shared_out_in_parts_and_equals_one_call(cli, tmp_pat
     assert stored.robust == direct.robust
 
 
-def test_saved_adversarial_images_give_the_recorded_score(cli, tmp_path):
+def test_saved_adversarial_images_give_the_recorded_score(cli, tmp_path, trained):
     cli("evaluate QUICK attack.save=true attack.seed=7")
     (file,) = tmp_path.glob("runs/demo/verdicts/*plain*.safetensors")
     with safetensors.safe_open(file, "pt") as saved:
@@ -191,7 +215,8 @@ def test_a_saved_defense_is_judged_beside_its_base(cli, base, laws):
     assert "from the served ensemble" in printed and "gain, points" in printed
 
 
-def test_fit_takes_a_users_checkpoints(cli, tmp_path):
+def test_fit_takes_a_users_checkpoints(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("robustnets.reports.charts.Chart.to_file", lambda *_: b"")  # other tests draw the PDFs
     for group, scale in (("a", 1), ("b", 3)):
         (tmp_path / group).mkdir()
         for number in range(4):
@@ -209,16 +234,18 @@ def test_fit_takes_a_users_checkpoints(cli, tmp_path):
         ("law=filter defense.combine=vote", "voting members"),
         ("replicates.kinds=[bayesian,subsample,crossed,seed] defense=none", "resample against seed"),
         (
-            "model=vgg16 model.width=0.125 recipe.lr=0.02 recipe.batch_size=16 replicates.count=1 defense.layers=2",
+            "model=vgg16 model.width=0.125 recipe.lr=0.02 recipe.batch_size=16 replicates.count=1 defense.layers=2"
+            " attack.images=6 attack.draws=2",
             "first 2 convolutions",
         ),
         (
-            "attack.norm=l2 attack.eps=1 attack.curve=[0.5,1] attack.resubmit=3 attack.names=[pgd,fgsm] attack.steps=2",
+            "attack.norm=l2 attack.eps=1 attack.curve=[0.5,1] attack.resubmit=3 attack.names=[pgd,fgsm] attack.steps=2"
+            " attack.images=6 attack.draws=2",
             "3 submissions",
         ),
     ],
 )
-def test_other_studies_run_to_their_report(cli, overrides, words):
+def test_other_studies_run_to_their_report(cli, trained, overrides, words):
     printed = cli(f"study QUICK {overrides}")
     assert words in printed and "Report:" in printed
 
@@ -264,43 +291,48 @@ def test_each_gpu_gets_a_worker(monkeypatch, gpus, overrides, devices):
     assert worker_devices(checked_jobs("train", overrides, sweep=False)[0][1].settings) == devices
 
 
-def run_process(tmp_path, *arguments):
-    command = [sys.executable, ROOT / "train.py", *QUICK.split(), *arguments]
-    return subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-
-
 def digests(out):
     return {file.name: records.read_header(file).digest for file in out.glob("replicates/*.safetensors")}
 
 
-def test_jobs_that_share_out_train_each_replicate_once_to_the_same_bits(cli, tmp_path):
-    cli("train QUICK replicates.count=4 out=alone")
-    jobs = [run_process(tmp_path, "replicates.count=4", f"replicates.workers={workers}") for workers in (1, 2)]
-    printed = "".join(job.communicate()[0] for job in jobs)
-    assert [job.returncode for job in jobs] == [0, 0], printed
+def wait_for(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_jobs_that_share_out_train_each_replicate_once_to_the_same_bits(cli, tmp_path, alone):
+    command = [sys.executable, ROOT / "train.py", *QUICK.split(), "replicates.count=4", "replicates.workers=2"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
+        wait_for(lambda: job.poll() is not None or Path("runs/demo/replicates").exists())
+        printed = cli("train QUICK replicates.count=4") + job.communicate()[0]
+    assert job.returncode == 0, printed
     assert printed.count(": test ") == 8
-    assert digests(tmp_path / "runs/demo") == digests(tmp_path / "alone")
+    assert digests(tmp_path / "runs/demo") == digests(alone)
 
 
 @pytest.mark.parametrize("launcher", ["launcher=joblib", "hydra/launcher=submitit_local"])
-def test_a_launcher_spreads_replicates(cli, tmp_path, launcher):
-    cli("train QUICK out=alone")
-    job = run_process(tmp_path, "-m", launcher, "replicates.index=range(2)")
-    printed = job.communicate()[0]
-    assert job.returncode == 0, printed
-    assert digests(tmp_path / "runs/demo") == digests(tmp_path / "alone")
+def test_a_launcher_spreads_replicates(cli, tmp_path, alone, launcher):
+    cli(f"train QUICK -m {launcher} replicates.index=range(2)")
+    first_two = {name: digest for name, digest in digests(alone).items() if name.split("-")[2] in "01"}
+    assert digests(tmp_path / "runs/demo") == first_two and len(first_two) == 4
 
 
 def test_a_stopped_sweep_says_so_and_goes_on(cli, tmp_path):
     words = "recipe.epochs=16 replicates=seed"
     cli(f"train QUICK {words} replicates.index=0 out=whole")
+    # A fork need not import torch again; but it cannot use a GPU that this process has used.
+    start = multiprocessing.get_context(
+        "fork" if sys.platform == "linux" and not torch.cuda.is_available() else "spawn"
+    )
     for stop, status in (("terminate", 143), ("kill", -9)):
-        job = run_process(tmp_path, "-m", *words.split(), "replicates.index=0,1", f"out={stop}")
-        while job.poll() is None and not list(tmp_path.glob(f"{stop}/replicates/*.ckpt")):
-            with pytest.raises(subprocess.TimeoutExpired):
-                job.wait(0.02)
+        job = start.Process(target=main, args=[f"train {QUICK} -m {words} replicates.index=0,1 out={stop}".split()])
+        job.start()
+        wait_for(lambda job=job, stop=stop: not job.is_alive() or any(tmp_path.glob(f"{stop}/replicates/*.ckpt")))
         getattr(job, stop)()
-        assert job.wait() == status and not digests(tmp_path / stop)
+        job.join()
+        assert job.exitcode == status and not digests(tmp_path / stop)
         cli(f"train QUICK {words} replicates.index=0 out={stop}")
         assert digests(tmp_path / stop) == digests(tmp_path / "whole")
 

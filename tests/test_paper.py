@@ -199,7 +199,7 @@ def test_the_paragraph_states_what_ran_and_a_failed_check_is_marked(here, small)
     usual = Path("runs/paper/table-methods.md").read_text("utf-8")
     assert "the first 40 of the 600 test images" in usual and "radius 0.5/255 and 0.10, and under" in usual
     assert "Gowal et al., 2019" in usual and "over 2 seeds" in usual and "Bonett" in usual
-    assert not re.search("torchattacks|EOT|stand-in|Square|Sullivan", usual)
+    assert not re.search("torchattacks|expectation|stand-in|Square|Sullivan", usual)
 
     network = rn.load_model("ckpts/ridge/seed0.pt", linear())
     models = {"noisy": Wrapped(network, lambda images: images + 0.02 * torch.randn_like(images)), "wrong": linear()}
@@ -208,6 +208,7 @@ def test_the_paragraph_states_what_ran_and_a_failed_check_is_marked(here, small)
     paragraph = str(table.methods)
     assert "PGD (Madry et al., 2018) with 5 steps of size 0.5ε" in paragraph and "Kim, 2020" in paragraph
     assert "random (in 1 of the 2 evaluations)" in paragraph and "scored on 4 others" in paragraph
+    assert "transformation (Athalye et al., 2018b)" in paragraph
     assert not re.search("Agresti|Bonett|seeds", paragraph)
     assert ["†" in line for line in table.to_markdown().splitlines()[2:4]] == [False, True]
     assert "near chance" in table.to_markdown() and r"\dagger" in table.to_latex()

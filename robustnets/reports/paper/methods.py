@@ -1,6 +1,7 @@
 """The paragraph for a methods section. Each statement comes from the records of the table's own verdicts."""
 
 import re
+import string
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -34,17 +35,25 @@ class Methods:
         return sorted({key for cited in self.marked.split(_CITED)[1::2] for key in cited.split(",")})
 
     def __str__(self) -> str:
-        return self._spelt(str, _by_author)
+        return self._spelt(str, self._by_author)
 
     def to_latex(self) -> str:
         return self._spelt(latex_text, lambda keys: f"~\\cite{{{keys}}}") + "\n"
 
     def to_markdown(self) -> str:
-        references = [re.sub("``|''", '"', f"- {PAPERS[key].reference}") for key in self.keys]
-        return "\n".join([self._spelt(markdown_text, _by_author), "", *references, ""])
+        references = [re.sub("``|''", '"', f"- {PAPERS[key].reference(self._letter(key))}") for key in self.keys]
+        return "\n".join([self._spelt(markdown_text, self._by_author), "", *references, ""])
 
     def to_bibtex(self) -> str:
         return "\n".join(PAPERS[key].bibtex(key) for key in self.keys)
+
+    def _letter(self, key: str) -> str:
+        """After the year, where two cited papers would look alike."""
+        alike = [other for other in self.keys if PAPERS[other].citation == PAPERS[key].citation]
+        return string.ascii_lowercase[alike.index(key)] * (len(alike) > 1)
+
+    def _by_author(self, keys: str) -> str:
+        return f" ({'; '.join(PAPERS[key].citation + self._letter(key) for key in keys.split(','))})"
 
     def _spelt(self, text: Callable[[str], str], citation: Callable[[str], str]) -> str:
         return "".join((citation if place % 2 else text)(part) for place, part in enumerate(self.marked.split(_CITED)))
@@ -93,7 +102,7 @@ def _attacks(entries: Sequence[Entry]) -> Iterator[str]:
             told.add(name + details)
             if alike[0][1].attack.startswith("adaptive") and any(run.gradients for _, run in alike):
                 spent = _span(run.gradients / len(run.accuracy.per_image) for _, run in alike)
-                words += f", which took {spent} gradients an image on average"
+                words += f", at a mean cost of {spent} gradients per image"
             phrases.append(words + _among({entry for entry, _ in alike}, entries))
         if phrases:
             yield f"{threat}, we ran {'; '.join(phrases)}."
@@ -107,12 +116,12 @@ def _described(entry: Entry, run: AttackResult) -> tuple[str, str]:
     if run.attack == "adaptive":
         return "the adaptive attack of robustnets", (
             f": projected gradient descent{_cite('madry2018towards')} on the margin loss, untargeted and then at the "
-            f"likeliest target classes{_cite('gowal2019alternative')}, with restarts until they stop paying"
+            f"likeliest target classes{_cite('gowal2019alternative')}, with restarts for as long as they gain"
             if run.source == "whitebox" and not entry.result.record.outdated
             else f", a form of projected gradient descent{_cite('madry2018towards')}"
         )
     if run.attack == "adaptive_query":
-        return "an evolution strategy", f"{_cite('ilyas2018black')} with up to {queries:,} queries an image"
+        return "an evolution strategy", f"{_cite('ilyas2018black')} with up to {queries:,} queries per image"
     if run.attack == "autoattack":
         budget, on_random = AutoAttack(), verdict.random and run.source == "whitebox"
         parts = (
@@ -126,7 +135,7 @@ def _described(entry: Entry, run: AttackResult) -> tuple[str, str]:
         return f"our own attack {run.attack}", ""
     (name, paper), known = ATTACK_PAPERS[run.attack], ATTACKS[run.attack]
     if known.kind == "query":
-        return name, f"{_cite(paper)} with up to {queries:,} queries an image"
+        return name, f"{_cite(paper)} with up to {queries:,} queries per image"
     options = known.options(Budget(verdict.norm, 1, entry.settings.get("attack.steps", STEPS), queries, 2, 1))
     steps = next((options[option] for option in _STEP_OPTIONS if option in options), None)
     size = f" of size {options['alpha']:.3g}ε" if "alpha" in options else ""
@@ -135,8 +144,8 @@ def _described(entry: Entry, run: AttackResult) -> tuple[str, str]:
 
 def _scoring(entries: Sequence[Entry]) -> Iterator[str]:
     yield (
-        "Every candidate was projected into the ball, and each image counts with its worst candidate, the clean image "
-        "included; so robust accuracy is an upper bound."
+        "Each image was scored at the worst of the points found within the radius and the clean image, so the figures "
+        "are upper bounds on robust accuracy."
     )
     if random := [entry for entry in entries if entry.result.verdict.random]:
         averaged = any(
@@ -144,8 +153,8 @@ def _scoring(entries: Sequence[Entry]) -> Iterator[str]:
         )
         yield (
             f"Where the model is random{_among(random, entries)}, "
-            + f"gradients were taken over fresh draws (EOT){_cite('athalye2018synthesizing')}, and " * averaged
-            + "the worst candidate was chosen on one set of draws and scored on "
+            + f"gradients were taken by expectation over transformation{_cite('athalye2018synthesizing')}, and " * averaged
+            + "the worst point was chosen on one set of draws and scored on "
             f"{_span(entry.result.verdict.draws for entry in random)} others."
         )
     if others := [entry for entry in entries if entry.result.verdict.approximation not in (None, OWN, MEMBER)]:
@@ -213,7 +222,3 @@ def _span(values: Iterable[float]) -> str:
 
 def _cite(*keys: str) -> str:
     return _CITED + ",".join(keys) + _CITED
-
-
-def _by_author(keys: str) -> str:
-    return f" ({'; '.join(PAPERS[key].citation for key in keys.split(','))})"

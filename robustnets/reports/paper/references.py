@@ -24,11 +24,10 @@ class Paper:
         last = [author.split()[-1].replace("~", " ") for author in self.authors.split(", ")]
         return f"{' and '.join(last) if len(last) < 3 else f'{last[0]} et al.'}, {self.year}"
 
-    @property
-    def reference(self) -> str:
+    def reference(self, letter: str) -> str:
         where = self.conference or self.fields.get("journal") or self.fields.get("institution")
         link = self.arxiv and f"https://arxiv.org/abs/{self.arxiv}"
-        return ". ".join(filter(None, [f"{self.authors.replace('~', ' ')} ({self.year})", self.title, where, link]))
+        return ". ".join(filter(None, [f"{self.authors.replace('~', ' ')} ({self.year}{letter})", self.title, where, link]))
 
     def bibtex(self, key: str) -> str:
         preprint = {"journal": f"arXiv preprint arXiv:{self.arxiv}"}
