@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from robustnets.reports.frame import load_results as load_results
     from robustnets.reports.inspection.api import inspect as inspect
     from robustnets.reports.inspection.api import spectra as spectra
+    from robustnets.reports.paper.table import PaperTable as PaperTable
     from robustnets.study.api import defend as defend
     from robustnets.study.api import fit as fit
     from robustnets.study.api import judge as judge
@@ -64,6 +65,7 @@ _HOMES = {
     "InputError": "errors",
     "InputNoise": "defense.sources",
     "Mirror": "defense.sources",
+    "PaperTable": "reports.paper.table",
     "RandomEnsemble": "defense.ensemble",
     "Recipe": "training.recipes",
     "RedrawnWeights": "defense.sources",

@@ -11,6 +11,7 @@ import safetensors
 import safetensors.torch
 import torch
 from conftest import QUICK
+from joblib.externals.loky import get_reusable_executor
 from toys import OwnNet
 
 import robustnets as rn
@@ -48,7 +49,7 @@ def test_a_verbs_help_is_about_that_verb(cli):
 def test_help_imports_nothing_heavy():
     script = "import sys; from robustnets.cli.main import main; main(['train', '--help']); print(*sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert "experiment=" in printed and "recipe.lr=0.1" in printed and "SGD's peak learning rate" in printed
+    assert "experiment=" in printed and "recipe.lr=0.1" in printed and "The peak learning rate" in printed
     assert not {"torch", "hydra", "numpy"} & set(printed.split())
 
 
@@ -315,6 +316,7 @@ def test_jobs_that_share_out_train_each_replicate_once_to_the_same_bits(cli, tmp
 @pytest.mark.parametrize("launcher", ["launcher=joblib", "hydra/launcher=submitit_local"])
 def test_a_launcher_spreads_replicates(cli, tmp_path, alone, launcher):
     cli(f"train QUICK -m {launcher} replicates.index=range(2)")
+    get_reusable_executor(reuse=True).shutdown()  # joblib would keep its workers for minutes
     first_two = {name: digest for name, digest in digests(alone).items() if name.split("-")[2] in "01"}
     assert digests(tmp_path / "runs/demo") == first_two and len(first_two) == 4
 

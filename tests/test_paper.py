@@ -82,6 +82,7 @@ def test_the_figures_are_those_worked_out_for_linear_models(finished, small):
         assert float(ridge[column]) == pytest.approx(sum(seeds).mean() / 2)
         assert float(ridge[f"{column} sd"]) == pytest.approx(statistics.stdev(seed.mean().item() for seed in seeds))
         assert float(ridge[f"{column} difference"]) == pytest.approx(gaps.mean())
+        assert ridge[f"{column} difference sd"] == ridge[f"{column} sd"], "the baseline has one seed"
         # Bonett and Price add one image at either end.
         padded = torch.cat([gaps, torch.tensor([-1, 1])])
         reach = 1.96 * padded.std(correction=0) / len(padded) ** 0.5

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import rich.box
 import rich.table
@@ -61,7 +62,8 @@ def duration(seconds: float) -> str:
 
 def announce(label: str, record: Record) -> None:
     """One line for a step that has just been made."""
-    held, context = record.result | validation_of(record.result), record.context
+    held: dict[str, Any] = record.result | validation_of(record.result)
+    context = record.context
     details = [f"{name} {held[key]:.1%}" for key, name in _ACCURACIES.items() if key in held]
     if epoch := held.get("best_epoch"):
         details.append(f"epoch {epoch} kept")

@@ -35,7 +35,7 @@ def for_each_file(job: Job, steps_of: Callable[[Workspace], Iterable[Step[Any]]]
     if faults:
         first, *others = faults
         listed = ", ".join(map(str, others[:3])) + f" and {len(others) - 3} more" * (len(others) > 3)
-        further = f" Nor can {listed} be judged." * bool(others)
+        further = f" These cannot be judged either: {listed}" * bool(others)
         raise InputError(f"{faults[first]}\nNothing was attacked.{further}")
     return steps
 

@@ -55,7 +55,7 @@ class Cell:
 def columns_of(entries: Sequence[Entry]) -> dict[Entry, Column]:
     """Each entry's column, with the columns in order: by attack, L-infinity before L2, and by radius."""
     attacks = list(grouped(entries, lambda entry: repr(sorted(entry.attack.items()))).values())
-    columns = {}
+    columns: dict[Entry, Column] = {}
     for own, words in zip(attacks, told_apart([own[0].attack for own in attacks]), strict=True):
         balls = grouped(own, lambda entry: entry.ball)
         for norm, eps in sorted(balls, key=lambda ball: (ball[0] != "linf", ball[1])):

@@ -153,7 +153,7 @@ def _scoring(entries: Sequence[Entry]) -> Iterator[str]:
         )
         yield (
             f"Where the model is random{_among(random, entries)}, "
-            + f"gradients were taken by expectation over transformation{_cite('athalye2018synthesizing')}, and " * averaged
+            + f"we used expectation over transformation{_cite('athalye2018synthesizing')}, and " * averaged
             + "the worst point was chosen on one set of draws and scored on "
             f"{_span(entry.result.verdict.draws for entry in random)} others."
         )
@@ -197,7 +197,8 @@ def _statistics(cells: Sequence[Cell], baseline: str | None, intervals: bool) ->
         )
     if baseline is not None:
         how = f", with Bonett and Price's 95% interval{_cite('bonett2012adjusted')}" * intervals
-        yield f"Differences from {baseline} are paired by image{how}."
+        spread = "; their ± is the root of the sum of both rows' variances over seeds" * bool(seeds)
+        yield f"Differences from {baseline} are paired by image{how}{spread}."
 
 
 def _software(entries: Sequence[Entry]) -> str:

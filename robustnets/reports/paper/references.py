@@ -27,7 +27,9 @@ class Paper:
     def reference(self, letter: str) -> str:
         where = self.conference or self.fields.get("journal") or self.fields.get("institution")
         link = self.arxiv and f"https://arxiv.org/abs/{self.arxiv}"
-        return ". ".join(filter(None, [f"{self.authors.replace('~', ' ')} ({self.year}{letter})", self.title, where, link]))
+        return ". ".join(
+            filter(None, [f"{self.authors.replace('~', ' ')} ({self.year}{letter})", self.title, where, link])
+        )
 
     def bibtex(self, key: str) -> str:
         preprint = {"journal": f"arXiv preprint arXiv:{self.arxiv}"}

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +14,7 @@ from robustnets.evaluation.estimates import Estimate, paired_difference
 from robustnets.reports.markup import latex_row, latex_text, markdown_text, spreadsheet_text
 from robustnets.reports.paper.cells import CLEAN, FAILED, UNRELIABLE, Cell, Column, cells_of, columns_of, problems_of
 from robustnets.reports.paper.entries import Entry
-from robustnets.reports.paper.methods import Methods, images_of, methods_of
+from robustnets.reports.paper.methods import Methods, images_of, in_words, methods_of
 from robustnets.reports.paper.paths import relative
 from robustnets.reports.paper.rows import Row, baseline_of, notes_on, rows_of
 from robustnets.reports.paper.settings import TableSettings
@@ -36,15 +37,20 @@ class PaperTable:
     """A row for each model, and a column for clean accuracy and for each eps."""
 
     rows: list[Row]
+    """Each has a `name`, and the `files` that it averages."""
     baseline: str | None
+    """The name of the row that differences are taken from."""
     settings: TableSettings
+    """The settings under `table` that it was made with."""
 
     @cached_property
     def cells(self) -> dict[str, dict[Column, Cell]]:
+        """By a row's name and a column: the accuracy, its spread over seeds, and the verdicts behind it."""
         return {row.name: cells_of(row, self._column_of) for row in self.rows}
 
     @cached_property
     def columns(self) -> list[Column]:
+        """Clean accuracy, and then each radius. A column's `key` is its name in the CSV."""
         return list(dict.fromkeys([CLEAN, *self._column_of.values()]))
 
     @cached_property
@@ -76,6 +82,7 @@ class PaperTable:
 
     @property
     def caption(self) -> str:
+        """Which images were used, and what the signs in the table mean."""
         cells = [cell for own in self.cells.values() for cell in own.values()]
         seeds = {len(cell.entries) for cell in cells}
         sentences = [f"Accuracy (%) on {images_of(list(self._column_of))}, clean and under attack at each radius."]
@@ -92,13 +99,14 @@ class PaperTable:
     @property
     def warnings(self) -> list[str]:
         """Each failed check, with the cells that it marks."""
-        where: dict[str, dict[str, None]] = {}
-        for name, cells in self.cells.items():
-            for column in self.columns[1:]:
-                for entry in cells[column].entries if column in cells else ():
-                    for problem in problems_of(entry):
-                        where.setdefault(problem, {})[f"{name} at {column.key}"] = None
-        return [f"{FAILED} {', '.join(places)}: {problem}" for problem, places in where.items()]
+        where: dict[tuple[str, str], list[str]] = {}
+        for row, column in itertools.product(self.rows, self.columns[1:]):
+            for entry in cell.entries if (cell := self.cells[row.name].get(column)) else ():
+                whose = self._paths[entry.file] if entry.file and len(row.seeds) > 1 else row.name
+                for problem in problems_of(entry):
+                    mark = UNRELIABLE if problem == entry.result.verdict.unreliable else FAILED
+                    where.setdefault((f"{mark} {whose}", problem), []).append(column.key)
+        return [f"{whose} at {in_words(keys)}: {problem}" for (whose, problem), keys in where.items()]
 
     @property
     def frame(self) -> "pandas.DataFrame":
@@ -117,7 +125,7 @@ class PaperTable:
 
     def _in_text(self) -> list[list[str]]:
         """The headings, then each line, with an interval beside its figure."""
-        lines = []
+        lines: list[list[str]] = []
         for heading, own in self.parts().items():
             lines.append([heading, *("" if lines else column.heading for column in self.columns)])
             lines += [[name, *(" ".join(filter(None, cell)) for cell in cells)] for name, cells in own]
@@ -140,6 +148,7 @@ class PaperTable:
         return "\n".join([*opening, *body, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
 
     def to_markdown(self) -> str:
+        """The table, its caption, and each failed check in full."""
         head, *body = ([markdown_text(cell) for cell in line] for line in self._in_text())
         body = [line if any(line[1:]) else [f"*{line[0]}*", *line[1:]] for line in body]
         table = [f"| {' | '.join(line)} |" for line in (head, ["---", *["---:"] * len(self.columns)], *body)]
@@ -176,18 +185,31 @@ class PaperTable:
     def _column_of(self) -> dict[Entry, Column]:
         return columns_of([entry for row in self.rows for entry in row.entries])
 
+    @cached_property
+    def _paths(self) -> dict[str, str]:
+        return relative([file for row in self.rows for file in row.files])
+
+    def _difference_spread(self, name: str, column: Column) -> float | None:
+        """The standard deviation of the difference between a seed of this row and an unrelated one of the baseline."""
+        if self.baseline is None or column not in self.differences.get(name, {}):
+            return None
+        spreads = [own for row in (name, self.baseline) if (own := self.cells[row][column].spread) is not None]
+        return math.hypot(*spreads) if spreads else None
+
+    def _figure(self, value: float, spread: float | None, sign: str = "") -> str:
+        return self._percent(value, sign) + ("" if spread is None else f" ± {self._percent(spread)}")
+
     def _accuracy(self, row: Row, column: Column) -> tuple[str, str]:
         if (cell := self.cells[row.name].get(column)) is None:
             return _MISSING, ""
-        spread = "" if cell.spread is None else f" ± {self._percent(cell.spread)}"
         lacking = f" ({len(cell.entries)} of {len(row.seeds)} seeds)" * (len(cell.entries) < len(row.seeds))
-        return self._percent(cell.accuracy.value) + spread + cell.mark + lacking, self._interval(cell.accuracy)
+        return self._figure(cell.accuracy.value, cell.spread) + cell.mark + lacking, self._interval(cell.accuracy)
 
     def _difference(self, name: str, column: Column) -> tuple[str, str]:
         if (found := self.differences[name].get(column)) is None or self.baseline is None:
             return _MISSING, ""
         mark = max(self.cells[name][column].mark, self.cells[self.baseline][column].mark, key=["", *_MARKS].index)
-        return self._percent(found.value, "+") + mark, self._interval(found, "+")
+        return self._figure(found.value, self._difference_spread(name, column), "+") + mark, self._interval(found, "+")
 
     def _interval(self, found: Estimate, sign: str = "") -> str:
         return f"[{self._percent(found.low, sign)}, {self._percent(found.high, sign)}]" * self.settings.intervals
@@ -204,15 +226,16 @@ class PaperTable:
         yield latex_row(["Model", "Clean", *(latex_text(column.eps) for column in self.columns[1:])])
 
     def _numbers(self) -> list[dict[str, Any]]:
-        paths, rows = relative([file for row in self.rows for file in row.files]), []
+        paths, rows = self._paths, []
         for row in self.rows:
             numbers: dict[str, Any] = {"model": row.name, "seeds": len(row.seeds)}
             problems = []
             for column in self.columns:
                 cell, key = self.cells[row.name].get(column), column.key
-                numbers |= _ends(key, cell and cell.accuracy) | {f"{key} sd": cell and cell.spread}
+                numbers |= _ends(key, cell.accuracy if cell else None) | {f"{key} sd": cell and cell.spread}
                 if self.differences:
                     numbers |= _ends(f"{key} difference", self.differences.get(row.name, {}).get(column))
+                    numbers[f"{key} difference sd"] = self._difference_spread(row.name, column)
                 if cell and cell.mark:
                     problems.append(f"{key}: {'check failed' if cell.mark == FAILED else 'unreliable'}")
                 if cell and len(cell.entries) < len(row.seeds):
@@ -229,7 +252,7 @@ def paper_tables(entries: Sequence[Entry], settings: TableSettings) -> list[Pape
     for images in grouped(reversed(entries), lambda entry: entry.images):
         own = [Row(row.name, [one for one in row.entries if one.images == images], row.automatic) for row in rows]
         own = [row for row in own if row.entries]
-        tables.append(PaperTable(own, baseline if baseline in (row.name for row in own) else None, settings))
+        tables.append(PaperTable(own, baseline if baseline in [row.name for row in own] else None, settings))
     return tables
 
 
