@@ -83,9 +83,8 @@ class Step(Generic[Value]):
         inputs = {name: one.digest if one.stored else None for name, one in self.inputs.items()}
         similar = self._file("?" * KEY_LENGTH)
         found = filter(None, map(_readable, similar.parent.glob(similar.name)))
-        # A verdict on another of the user's files, or on this one at another radius, is another cell of a table.
-        cell = self.context if "checkpoint" in self.context else {}
-        records = (one for one in found if all(one.context.get(key, own) == own for key, own in cell.items()))
+        own = self.context.get("checkpoint")  # a verdict on another of the user's files is not similar
+        records = (record for record in found if record.context.get("checkpoint", own) == own)
         closest = min((differences(record, self.settings, inputs) for record in records), key=len, default=[])
         return "; ".join(closest) or None
 

@@ -97,7 +97,8 @@ def _attacks(entries: Sequence[Entry]) -> Iterator[str]:
     for source, threat in _THREATS.items():
         runs = [(entry, run) for entry in entries for run in entry.result.verdict.attacks if run.source == source]
         phrases = []
-        for (name, details), alike in grouped(runs, lambda pair: _described(*pair)).items():
+        attacks = grouped(runs, lambda pair: _described(*pair))
+        for (name, details), alike in sorted(attacks.items(), key=lambda item: -len(item[1])):
             words = name if name + details in told else name + details
             told.add(name + details)
             if alike[0][1].attack.startswith("adaptive") and any(run.gradients for _, run in alike):
@@ -171,8 +172,8 @@ def _checks(entries: Sequence[Entry]) -> Iterator[str]:
     failed = [entry for entry in entries if entry.result.verdict.warnings]
     if checked := list(filter(was_checked, entries)):
         yield (
-            "We checked for masked gradients and attacks that had not converged"
-            f"{_cite('athalye2018obfuscated', 'carlini2019evaluating')}{_among(checked, entries)}"
+            f"We checked{_among(checked, entries)} for masked gradients and attacks that had not converged"
+            + _cite("athalye2018obfuscated", "carlini2019evaluating")
             + ("." if failed else ", and no check failed.")
         )
     if failed:
