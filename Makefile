@@ -1,13 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo study test lint gpu-check
+.PHONY: demo study replication test lint gpu-check
 
 demo: .venv/.installed
 	$(BIN)/robustnets study experiment=demo $(ARGS)
 
 study: .venv/.installed
 	$(BIN)/robustnets study attack.queries=300 $(ARGS)
+
+replication: .venv/.installed
+	for verb in fit evaluate; do \
+	  $(BIN)/robustnets $$verb experiment=cpu model=cnn $(ARGS) && \
+	  $(BIN)/robustnets $$verb experiment=cpu model=vgg16_narrow replicates.count=5 $(ARGS) && \
+	  $(BIN)/robustnets $$verb experiment=cpu model=inception_v3_narrow replicates.count=4 $(ARGS) || exit; \
+	done
+	$(BIN)/robustnets train -m out=runs/cpu recipe=converged model.width=0.25,0.5 replicates=bootstrap replicates.count=4 $(ARGS)
+	$(BIN)/robustnets report out=runs/cpu $(ARGS)
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)

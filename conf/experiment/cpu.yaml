@@ -1,15 +1,15 @@
 # @package _global_
-# The replication for two cores: the CNN, and the large two at a quarter of their width.
+# The replication for a CPU: the CNN, and the large two at a quarter of their width.
 defaults:
-  - override /attack: strong
+  - override /recipe: converged
 
 out: runs/cpu
 replicates:
-  count: 5
+  count: 10
 defense:
   fraction: 0.02
 attack:
-  queries: 200
+  images: 500
 hydra:
   mode: MULTIRUN
   sweeper:

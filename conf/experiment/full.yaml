@@ -1,19 +1,15 @@
 # @package _global_
 # The replication at full width, for a GPU.
 defaults:
-  - override /attack: strong
+  - override /recipe: converged
 
 out: runs/full
-recipe:
-  epochs: 5
-  batch_size: 512
-  lr: 0.2
 replicates:
-  count: 20
+  count: 10
 defense:
   fraction: 0.02
 attack:
-  queries: 300
+  images: 1000
 hydra:
   mode: MULTIRUN
   sweeper:

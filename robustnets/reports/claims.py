@@ -91,7 +91,7 @@ def _close(studies: Sequence[Study]) -> Claim:
         low, high = comparison.ratio_interval(level)
         findings.append(True if high < MOST_RATIO else False if low > MOST_RATIO else None)
         evidence.append(f"{study.title}: {comparison.ratio_text(level)} times as far ({_FINDINGS[findings[-1]]}).")
-    needs = "It needs at least two bootstrap and two seed replicates."
+    needs = "It needs this version's `robustnets fit`, on at least two bootstrap and two seed replicates."
     ratios = _span([comparison.ratio or 0 for _, comparison in compared], "{:.2f}")
     return Claim(
         "They are very close to those from training with different seeds.",
