@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.special import expit, rel_entr, softmax
+from scipy.stats import kstest, uniform
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
@@ -20,6 +21,7 @@ from robustnets.training.objectives.cross_entropy import CrossEntropy
 from robustnets.training.objectives.fast_fgsm import FastFGSM, has_collapsed
 from robustnets.training.objectives.gaussian import Gaussian
 from robustnets.training.objectives.mart import MART
+from robustnets.training.objectives.noisy_fgsm import NoisyFGSM
 from robustnets.training.objectives.pgd import PGD
 from robustnets.training.objectives.trades import TRADES
 from robustnets.training.objectives.validation import validation_attack
@@ -67,6 +69,27 @@ def test_fast_fgsm_goes_as_far_as_one_step_from_a_uniform_start(task):
     batch, margin, reach = task
     attacked_margin = -np.log(np.expm1(losses(FastFGSM(EPS), batch)))
     assert (margin - attacked_margin).mean() / (EPS * reach) == pytest.approx(55 / 64, abs=0.012)
+
+
+def test_noisy_fgsm_takes_a_whole_step_from_noise_twice_as_wide(task):
+    (network, images, labels), _, _ = task
+    step = EPS * (1 - 2 * labels[:, None]) * weight_of(network).sign()
+    noise = (NoisyFGSM(EPS).perturb(network, images, labels) - images).flatten(1) - step
+    assert kstest(noise.flatten(), uniform(-2 * EPS, 4 * EPS).cdf).pvalue > 0.01
+
+
+@pytest.mark.parametrize("own_trainer", [False, True])
+def test_the_first_steps_of_a_clean_share_take_no_gradient_of_the_images(digits, own_trainer):
+    network, attacked = nn.Sequential(nn.Flatten(), nn.Linear(3072, 10)), []
+    network.register_forward_pre_hook(lambda own, x: attacked.append(x[0].requires_grad) if own.training else None)
+    recipe = rn.Recipe.of("fast_robust", clean_share=0.75, batch_size=16, validation=0)
+    if own_trainer:
+        loader = DataLoader(TensorDataset(digits.train.images[:32], digits.train.labels[:32]), 16)
+        lightning.Trainer(max_epochs=2, barebones=True, accelerator="cpu").fit(rn.Classifier(network, recipe), loader)
+    else:
+        history = rn.train_network(network, digits.with_train_images(32), recipe, device="cpu").history
+        assert ["pgd_accuracy" in row for row in history] == [False, True]  # an undefended network is no collapse
+    assert attacked == [False, False, False, True, False]
 
 
 def test_trades_adds_beta_times_the_divergence_at_a_corner(task):

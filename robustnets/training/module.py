@@ -15,7 +15,7 @@ from robustnets.hardware import eval_mode
 from robustnets.outputs import logits_in
 from robustnets.training.averaging import MovingAverage
 from robustnets.training.batches import Batch, checked_batch
-from robustnets.training.objectives.chosen import in_full, objective_of
+from robustnets.training.objectives.chosen import in_effect, objective_of
 from robustnets.training.objectives.fast_fgsm import FastFGSM, has_collapsed
 from robustnets.training.objectives.validation import validation_attack
 from robustnets.training.optimiser import optimiser_for
@@ -49,6 +49,8 @@ class Classifier(lightning.LightningModule):
         self.objective = objective_of(self.recipe)
         self.collapsed = False
         """Whether the guard of fast FGSM has seen catastrophic overfitting, so that its fallback has taken over."""
+        self.attacks = True
+        """False during the recipe's `clean_share` of the steps."""
 
     def _take_up_recipe(self) -> None:
         """Load its start, and save it as plain values, so that checkpoints load with `weights_only=True`."""
@@ -71,11 +73,15 @@ class Classifier(lightning.LightningModule):
         """Logits, (N, classes)."""
         return logits_in(self.network(images))
 
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if self.recipe.clean_share:
+            self.attacks = self.recipe.attacks_at(self.global_step, self.trainer.estimated_stepping_batches)
+
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         self._last_batch = images, labels, weights = checked_batch(batch)
-        fallback = self.objective.fallback if self.collapsed and isinstance(self.objective, FastFGSM) else None
+        objective = in_effect(self.objective, self.recipe, attacks=self.attacks, collapsed=self.collapsed)
         network = self if self.recipe.objective is None else self.network  # a user's may need more than logits
-        match in_full(fallback or self.objective, self.recipe)(network, images, labels):
+        match objective(network, images, labels):
             case (Tensor() as losses, Tensor() as logits) if losses.shape == labels.shape and logits.ndim == 2:
                 loss = (losses if weights is None else losses * weights).mean()
             case _:
@@ -96,7 +102,7 @@ class Classifier(lightning.LightningModule):
 
     def guard(self, batch: Batch) -> dict[str, float]:
         """Test guarded fast FGSM for catastrophic overfitting, and return the scores. Other objectives have none."""
-        if not (isinstance(self.objective, FastFGSM) and self.objective.fallback):
+        if not (self.attacks and isinstance(self.objective, FastFGSM) and self.objective.fallback):
             return {}
         scores = self.objective.guard(self, batch.images, batch.labels)
         self.collapsed |= self.trainer.strategy.reduce_boolean_decision(has_collapsed(scores), all=False)

@@ -24,7 +24,7 @@ from robustnets.training.settings import (
 
 _STEP_FACTOR = 0.1  # at each milestone, as in Rice, Wong and Kolter, 2020: https://arxiv.org/abs/2002.11569
 
-Adversary = Literal["none", "fgsm", "pgd", "trades", "mart"]
+Adversary = Literal["none", "fgsm", "nfgsm", "pgd", "trades", "mart"]
 
 
 class Recipe(Checked):
@@ -61,15 +61,17 @@ class Recipe(Checked):
     cutout: Annotated[Whole, Field(le=1024)] = 0
     """The side of a random square that is painted grey, in pixels."""
     adversary: Adversary = "none"
-    """The objective: cross-entropy alone, fast FGSM, PGD adversarial training, TRADES or MART."""
+    """The objective: cross-entropy alone, fast FGSM, N-FGSM, PGD adversarial training, TRADES or MART."""
     norm: Norm = "linf"
     """The norm of the adversary's ball."""
     eps: Annotated[Number, Field(ge=0)] = 0.0
     """The adversary's radius, for images in [0, 1]. The robust presets set `auto`: 8/255 for `linf`, 0.5 for `l2`."""
     pgd_steps: Annotated[Count, Field(ge=2, le=1000)] = 5
     """The adversary's steps, for PGD, TRADES and MART."""
+    clean_share: Annotated[Share, Field(lt=1)] = 0.0
+    """The share of the steps, at the start, that go without the adversary."""
     guard: bool = False
-    """Test fast FGSM for catastrophic overfitting after each epoch, and go on with PGD after it."""
+    """Test fast FGSM or N-FGSM for catastrophic overfitting after each epoch, and go on with PGD after it."""
     beta: Annotated[Number, Field(ge=0)] = 6.0
     """The weight of robustness in TRADES and MART."""
     awp: Annotated[Share, Field(lt=1)] = 0.0
@@ -144,8 +146,9 @@ class Recipe(Checked):
                 "recipe.objective is the whole loss: use it with recipe=sgd, or with recipe.adversary=none "
                 "and recipe.label_smoothing=0"
             )
-        if self.awp and self.adversary == "none":
-            raise ValueError("recipe.awp needs one of our adversaries, as in recipe=pgd, trades or mart")
+        for name in ("awp", "clean_share"):
+            if getattr(self, name) and self.adversary == "none":
+                raise ValueError(f"recipe.{name} needs one of our adversaries, as in recipe=pgd, trades or mart")
         if self.adversary != "none" and "eps" not in self.model_fields_set:
             raise ValueError(f"recipe.adversary={self.adversary} needs a radius, such as recipe.eps=8/255")
         return self
@@ -153,18 +156,23 @@ class Recipe(Checked):
     @property
     def attack_steps(self) -> int:
         """Of the adversary, for each batch."""
-        return {"none": 0, "fgsm": 1}.get(self.adversary, self.pgd_steps)
+        return {"none": 0, "fgsm": 1, "nfgsm": 1}.get(self.adversary, self.pgd_steps)
 
     @property
-    def passes(self) -> int:
-        """Forward and backward passes in a step, for estimates of time."""
+    def passes(self) -> float:
+        """Forward and backward passes in a step, on average, for estimates of time."""
         of_the_loss = 2 if self.adversary in ("trades", "mart") else 1
-        return self.attack_steps + of_the_loss * (2 if self.awp else 1)
+        attacked = self.attack_steps + of_the_loss * (2 if self.awp else 1)
+        return self.clean_share + (1 - self.clean_share) * attacked
+
+    def attacks_at(self, step: int, steps: float) -> bool:
+        """Whether this step, counted from 0, is past the clean ones. A run of no known length has none of those."""
+        return not step + 1 <= self.clean_share * steps < math.inf
 
     def against(self, adversary: str, eps: float) -> Self:
         """This recipe with another objective: that adversary, guarded, in an L-infinity ball."""
-        awp = 0 if adversary == "none" else self.awp
-        return self.of(self, adversary=adversary, norm="linf", eps=eps, awp=awp, guard=True, objective=None)
+        unused = {"awp": 0, "clean_share": 0} if adversary == "none" else {}
+        return self.of(self, **unused, adversary=adversary, norm="linf", eps=eps, guard=True, objective=None)
 
     def rate_at(self, done: float) -> float:
         """The rate's multiplier once the share `done` of the steps is taken."""

@@ -66,7 +66,7 @@ class ResidentClassifier(Classifier):
         self._scaler = torch.amp.GradScaler(batches.device.type, enabled=precision == "fp16")
         self._laws = LawCourse(network)
         self._totals = torch.zeros(2, device=batches.device)
-        self._learners: dict[bool, Callable[[Tensor, Tensor], None]] = {}
+        self._learners: dict[tuple[bool, bool], Callable[[Tensor, Tensor], None]] = {}
 
     def _take_up_recipe(self) -> None:
         """`train_network` has. Besides, `save_hyperparameters` would keep each network alive until a collection."""
@@ -92,7 +92,12 @@ class ResidentClassifier(Classifier):
         if not isinstance(self.optimiser, Optimiser):  # which alone takes its rate as a tensor
             for group in self.optimiser.param_groups:
                 group["lr"] = group.setdefault("initial_lr", group["lr"]) * self.recipe.rate_at(self._done[batch])
-        self._learners[self.collapsed](self._plan[batch], self._rates[batch])
+        step, steps = len(self.history) * self.batches.steps + batch, self.recipe.epochs * self.batches.steps
+        self.attacks = self.recipe.attacks_at(step, steps)
+        if (stage := (self.attacks, self.collapsed)) not in self._learners:  # another step is recorded anew
+            records = self._records and self.on_gpu and isinstance(self.optimiser, Optimiser) and not self._is_shared
+            self._learners[stage] = Replayed(self.learn, self.device) if records else self.learn
+        self._learners[stage](self._plan[batch], self._rates[batch])
 
     def learn(self, picks: Tensor, rate: Tensor) -> None:
         """One step on the images that `picks` names, at `rate` times the peak learning rate."""
@@ -130,9 +135,6 @@ class ResidentClassifier(Classifier):
         self._note = f"epoch {epoch + 1}/{self.recipe.epochs}  {in_words(self.history[-1]) if epoch else ''}".strip()
         self._done = [(epoch + (step + 0.5) / steps) / self.recipe.epochs for step in range(steps)]
         self._rates = torch.tensor(list(map(self.recipe.rate_at, self._done)), device=self.device)
-        if self.collapsed not in self._learners:  # after a collapse the step is another, and is recorded anew
-            records = self._records and self.on_gpu and isinstance(self.optimiser, Optimiser) and ranks == 1
-            self._learners[self.collapsed] = Replayed(self.learn, self.device) if records else self.learn
 
     def on_train_epoch_end(self) -> None:
         strategy = self.trainer.strategy

@@ -60,6 +60,7 @@ class RetrainingSettings(EnsembleSettings):
             "epochs": self.epochs,
             "lr": self.rate * recipe.lr,
             "muon_lr": self.rate * recipe.muon_lr,
+            "clean_share": 0.0,  # which would undo the base's robustness
         }
         changes |= dict.fromkeys(("start", "start_key", "keep_epochs"))
         changes |= {"validation": 0.0, "keep": "best"} if recipe.validation == "auto" else {}
