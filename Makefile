@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo study replication test lint gpu-check
+.PHONY: demo study replication test lint reference gpu-check
 
 demo: .venv/.installed
 	$(BIN)/robustnets study experiment=demo $(ARGS)
@@ -26,6 +26,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: .venv/.installed
+	$(BIN)/python -m robustnets.cli.reference
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

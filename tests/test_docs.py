@@ -1,58 +1,94 @@
+"""The manual's examples run, and its references are current."""
+
 import re
-import shlex
 from pathlib import Path
 
 import nbclient
 import nbformat
+import pandas
 import pytest
+from manual import ROOT, Example, examples_on, run_page, working_in
+from shrinking import Shrinker
 
 from robustnets.attacks.table import ATTACKS
+from robustnets.cli.api_reference import INTERNAL, api_page, documented, entries_of
 from robustnets.cli.reference import declared, with_table
 from robustnets.composition import CONF
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-RUN_HERE = [page for page in PAGES if page.name != "extending.md"]  # that one has tests of its own
+WITH_TESTS_OF_THEIR_OWN = ("tutorial.md", "extending.md")
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+@pytest.fixture(scope="module")
+def shrinker(tmp_path_factory):
+    return Shrinker(tmp_path_factory.mktemp("manual"))
 
 
-@pytest.mark.parametrize("page", [page for page in RUN_HERE if blocks(page, "python")], ids=lambda page: page.name)
-def test_a_pages_python_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
-    for block in blocks(page, "python"):
-        exec(compile(block, page.name, "exec"), names)
-    assert "rn" in names
+@pytest.fixture
+def folder(tmp_path):
+    with working_in(tmp_path):
+        yield
 
 
-@pytest.mark.parametrize("page", [page for page in RUN_HERE if blocks(page, "sh")], ids=lambda page: page.name)
-def test_a_pages_commands_have_valid_settings(page, cli, tmp_path):
-    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-        ends_only = re.sub(r"range\((\d+)\)", lambda found: f"0,{int(found[1]) - 1}", line)
-        words = shlex.split(ends_only, comments=True)
-        if words[:1] == ["robustnets"] and words[1] not in ("inspect", "--help"):
-            for file in re.findall(
-                r"(?:checkpoint|against|surrogate|source|--settings)[= ]([\w/.*]+\.\w+)", shlex.join(words)
-            ):
-                (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
-                (tmp_path / file).write_text("seed: 0")
-            assert "recipe:" in cli(shlex.join([*words[1:], "--cfg", "job"]))
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if page.name not in WITH_TESTS_OF_THEIR_OWN and any(examples_on(page))],
+    ids=lambda page: page.name,
+)
+def test_a_pages_examples_run_and_print_what_it_shows(page, shrinker, folder):
+    assert [example for example in run_page(page, shrinker) if example.is_outdated] == []
+
+
+def test_the_tutorial_runs_as_printed_and_finds_what_it_says(shrinker, folder):
+    examples = run_page(ROOT / "docs/tutorial.md", shrinker)
+    assert [example for example in examples if example.is_outdated] == []
+    assert all(example.printed is not None for example in examples if example.language != "sh")
+
+    (tabled,) = (example.printed for example in examples if example.language == "console" and "table" in example.words)
+    assert "Reuse: 1 verdict" in tabled
+    fgsm = pandas.read_csv("runs/paper/table.csv", index_col="model").loc["fgsm"]
+    gains = fgsm.filter(like="/255 difference low")
+    assert fgsm["seeds"] == 2 and len(gains) == 2 and (gains > 0).all()
+    assert "data:image/png" in Path("runs/report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("printed", "is_outdated"),
+    [("Reuse: 7 verdicts, robust 1.5%", False), ("Reuse: 3 verdicts, accuracy 50.0%", True), ("", True)],
+)
+def test_an_output_may_differ_in_its_figures_but_not_in_its_words(printed, is_outdated):
+    shown = "Reuse: 3 verdicts, robust 50.0%"
+    assert Example("console", "robustnets table", shown, printed=printed).is_outdated == is_outdated
+
+
+def anchors_of(page):
+    text = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.DOTALL | re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in re.findall(r"(?m)^#+ (.*)", text)}
 
 
 def test_links_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))]
-    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
+    links = [
+        (page.name, page.parent / file if file else page, anchor)
+        for page in PAGES
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8"))
+    ]
+    assert links and [link for link in links if not link[1].exists()] == []
+    assert [link for link in links if link[2] and link[2] not in anchors_of(link[1])] == []
 
 
 def test_the_reference_is_current_and_every_setting_preset_and_attack_is_documented():
     settings, attacks = ((ROOT / "docs" / page).read_text("utf-8") for page in ("settings.md", "attacks.md"))
-    assert settings == with_table(settings), "run: python -m robustnets.cli.reference docs/settings.md"
+    assert settings == with_table(settings), "run: make reference"
     assert [name for name, field in declared() if not field.description] == []
     assert [file.stem for file in CONF.glob("*/*.yaml") if f"`{file.stem}`" not in settings] == []
     assert [name for name in ATTACKS if f"`{name}`" not in attacks] == []
+
+
+def test_the_python_reference_is_current_and_every_public_name_is_documented():
+    things = documented()
+    assert {"evaluate", "Verdict", "Estimate", "LayerLaw"} | INTERNAL.keys() <= things.keys()
+    assert [(name, entry.name) for name, thing in things.items() for entry in entries_of(thing) if not entry.doc] == []
+    assert (ROOT / "docs/api.md").read_text("utf-8") == api_page(), "run: make reference"
 
 
 def test_the_notebooks_run(tmp_path):

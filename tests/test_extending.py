@@ -1,26 +1,25 @@
 """The examples of docs/extending.md, as they are printed."""
 
+import shlex
 import sys
 from pathlib import Path
 
 import pytest
-from test_docs import ROOT, blocks
+from manual import ROOT, examples_on, run_command, run_python, working_in
 
 import robustnets as rn
 
-PAGE = ROOT / "docs/extending.md"
-FILES = {block.split()[1]: block for block in blocks(PAGE, "python") if block.startswith("# ")}
+EXAMPLES = list(examples_on(ROOT / "docs/extending.md"))
+FILES = {example.file: example.source for example in EXAMPLES if example.file}
 
 
 @pytest.fixture
 def examples(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     for name, text in FILES.items():
         (tmp_path / name).write_text(text)
-    yield
-    for name in FILES:
-        sys.modules.pop(name.removesuffix(".py"), None)
+    with working_in(tmp_path):
+        yield
 
 
 def stored():
@@ -29,27 +28,26 @@ def stored():
 
 def test_each_example_runs_from_the_command_line_and_python_reuses_its_result(cli, examples):
     assert len(FILES) == 5 and all(len(text.splitlines()) < 25 for text in FILES.values())
-    commands = [
-        line.removeprefix("robustnets ") for line in "".join(blocks(PAGE, "sh")).replace("\\\n", "").splitlines()
-    ]
-    for command in commands:
-        cli(command)
+    commands = []
+    for example in (example for example in EXAMPLES if example.language != "python"):
+        example.printed = run_command(example.words[1:])
+        assert not example.is_outdated, example
+        commands.append(shlex.join(example.words[1:]))
     before, names = stored(), {"__name__": "__main__"}
-    for block in blocks(PAGE, "python"):
-        if block not in FILES.values():
-            exec(block, names)
+    for example in (example for example in EXAMPLES if example.language == "python"):
+        run_python(example, names)
     assert stored() == before
 
     (own,) = (result for result in names["verdict"].attacks if result.attack == "Iterated")
     assert names["verdict"].robust.value <= own.accuracy.value < names["verdict"].clean.value
     assert names["defended"].sources == (names["Brightness"](0.1),)
-    page = Path("runs/demo/report.html").read_text("utf-8")
+    page = rn.report("runs/demo").read_text("utf-8")
     assert all(word in page for word in ("Iterated", "Brightness", "Squeezed", "shallow", "stripes"))
     assert sorted(rn.load_results("runs/demo")["attack.method.arguments.steps"].dropna()) == [1, 5]
 
     edits = [("gradient.sign()", "-gradient.sign()"), ("2 * draw", "3 * draw"), ("square()", "abs()")]
     edits += [("ReLU", "Tanh"), ("// 4", "// 2")]
-    for (name, text), edit, command in zip(FILES.items(), edits, commands, strict=False):
+    for (name, text), edit, command in zip(FILES.items(), edits, commands, strict=True):
         Path(name).write_text(text.replace(*edit))
         del sys.modules[name.removesuffix(".py")]
         assert "not reused" in cli(f"{command} dry_run=true"), name

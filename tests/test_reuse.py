@@ -177,7 +177,7 @@ def test_asking_for_the_images_of_a_finished_verdict_says_why_and_keeps_the_verd
     assert "its adversarial images were not kept" in cli(f"{judge} attack.save=true")
     assert file.read_bytes() == before and file.with_suffix(".safetensors").exists()
     assert "Compute: nothing" in cli(f"{judge} attack.save=true") and "Compute: nothing" in cli(judge)
-    assert "attack.eps was 0.06275, not 0.1" in cli(f"{judge} attack.eps=0.1 dry_run=true")
+    assert "attack.eps was 16/255, not 0.1" in cli(f"{judge} attack.eps=0.1 dry_run=true")
 
 
 def test_a_studys_verdicts_serve_evaluate_unless_it_asks_for_something_else(cli):

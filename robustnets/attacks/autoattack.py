@@ -22,9 +22,13 @@ class AutoAttack:
     """`standard` is APGD, targeted APGD, targeted FAB and Square. A random model gets `rand`: APGD with either loss."""
 
     steps: int = 100
+    """Of each run of APGD and FAB."""
     target_classes: int = 9
+    """How many of the likeliest wrong classes the targeted attacks try."""
     queries: int = 5000
+    """Square's budget for each image."""
     eot_draws: int = 20
+    """For a random model, the draws over which each gradient is averaged."""
 
     def __call__(self, model: nn.Module, images: Tensor, labels: Tensor, eps: float, norm: str) -> Found:
         ball = Ball(norm, eps)

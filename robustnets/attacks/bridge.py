@@ -18,11 +18,14 @@ from robustnets.errors import InputError
 
 @dataclass(frozen=True)
 class Torchattacks:
-    """One of its attacks, by its name in the table, with a step that follows eps."""
+    """One of torchattacks' attacks, with a step size that follows eps."""
 
     name: str
+    """Such as `pgd` or `apgd`; docs/attacks.md lists them."""
     steps: int = STEPS
+    """For an iterative attack."""
     queries: int = QUERIES
+    """For a query attack: its budget for each image."""
 
     @property
     def uses_gradients(self) -> bool:

@@ -32,6 +32,8 @@ _FIRST_LOOK = 8  # pairs before a random model's image may count as fooled
 
 @dataclass(frozen=True)
 class AdaptiveQuery:
+    """An attack that needs only the model's outputs, and averages over many so that noise does not mislead it."""
+
     queries: int = QUERIES
     """The most answers for each image. One that is surely fooled gets fewer."""
     uses_gradients: ClassVar[bool] = False

@@ -1,6 +1,6 @@
 """The settings as `--help`, `--cfg job` and the manual show them, all from their declarations.
 
-`python -m robustnets.cli.reference docs/settings.md` writes the manual's table again.
+`python -m robustnets.cli.reference` writes both of the manual's references again; or only the pages that follow it.
 """
 
 import json
@@ -92,5 +92,7 @@ def _takes(field: FieldInfo) -> str:
 
 
 if __name__ == "__main__":
-    manual = Path(sys.argv[1])
-    manual.write_text(with_table(manual.read_text("utf-8")), "utf-8")
+    from robustnets.cli.api_reference import api_page
+
+    for page in map(Path, sys.argv[1:] or ["docs/settings.md", "docs/api.md"]):
+        page.write_text(api_page() if page.name == "api.md" else with_table(page.read_text("utf-8")), "utf-8")

@@ -85,8 +85,11 @@ class Dataset:
     """A training split and a test split. Either may be empty, as when a folder holds only test images."""
 
     name: str
+    """What results and reports call it."""
     train: Split
+    """The images that networks are trained on."""
     test: Split
+    """The images that are attacked, and on which defenses are tuned."""
     classes: Sequence[str] = ()
     """Each label's name; by default its number."""
     mirror: bool = True

@@ -159,6 +159,7 @@ class RandomEnsemble(nn.Module):
 
     @property
     def frozen(self) -> bool:
+        """Whether its members are fixed, as after `freeze`."""
         return bool(self._fixed)
 
     @property

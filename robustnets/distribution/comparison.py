@@ -38,10 +38,13 @@ class Comparison:
     """Distances are Wasserstein-1 between two networks' weights, in units of the layer's standard deviation."""
 
     sizes: Sequence[int]
+    """How many networks each group has."""
     p_value: float | None
     """For the whole network, by the maximum statistic over layers. None if the groups cannot be tested."""
     conclusion: str
+    """For the whole network, in words, such as `equivalent` or `different`."""
     rows: list[dict[str, Any]]
+    """The rows of `table`, one for each tensor."""
     ratio: float | None = None
     """How far the first group's laws lie from the second's, in units of how far the second's lie from each other.
 

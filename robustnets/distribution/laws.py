@@ -61,10 +61,12 @@ class LayerLaw:
 
     @property
     def family(self) -> str:
+        """The name of the family that was chosen, such as `student_t`."""
         return self.live.name
 
     @property
     def parameters(self) -> dict[str, Any]:
+        """The family's fitted parameters, named as in `scipy.stats`."""
         return asdict(self.live)
 
     def sample(self, shape: Sequence[int] | int, generator: torch.Generator | None = None) -> Tensor:
@@ -92,6 +94,7 @@ class LayerLaw:
         )
 
     def cdf(self, x: Floats) -> Floats:
+        """The distribution function, at an array of values."""
         spike = self.dead * np.clip(x / self.dead_width / 2 + 0.5, 0, 1) if self.dead else 0
         return (1 - self.dead) * self.live.cdf(x) + spike
 
@@ -101,19 +104,23 @@ class CentredLaw:
     """A normal around each weight of one network, independent or correlated inside each filter."""
 
     centre: Tensor = field(repr=False)
+    """The reference network's weights."""
     scale: Tensor = field(repr=False)
     """Each weight's standard deviation, or each filter's; it broadcasts to `centre`."""
     factor: Tensor | None = field(repr=False, default=None)
     """The Cholesky factor of the covariance, over `scale` squared, in each block of a filter's weights."""
     evidence: dict[str, Any] = field(default_factory=dict)
+    """Figures about the fit, for tables and reports."""
     _placed: dict[torch.device, list[Any]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def family(self) -> str:
+        """`normal` for a law of single weights, and `multivariate_normal` for one of filters."""
         return "normal" if self.factor is None else "multivariate_normal"
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Of the tensor that it was fitted to."""
         return tuple(self.centre.shape)
 
     @property

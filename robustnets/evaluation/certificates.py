@@ -28,7 +28,9 @@ class Certificate:
     samples: Tensor
     """(N,): the noisy copies of each image that the model was asked about."""
     sigma: float
+    """The standard deviation of the noise."""
     alpha: float
+    """The chance that an image's radius is too large."""
 
     def accuracy(self, radius: float) -> float:
         """The share of the images that are surely right within `radius`."""

@@ -13,10 +13,16 @@ _Z = 1.959964
 
 @dataclass(frozen=True)
 class Estimate:
+    """An accuracy in [0, 1], or a difference between two, with its 95% interval. It prints in percent."""
+
     value: float
+    """The mean over images."""
     low: float
+    """The interval's lower end."""
     high: float
+    """The interval's upper end."""
     per_image: tuple[float, ...] = field(default=(), repr=False)
+    """Each image's own figure, such as its chance of a right answer."""
     shared_variance: float = field(default=0.0, repr=False)
     """What draws shared between images add to the variance of `value`."""
 
@@ -24,7 +30,7 @@ class Estimate:
         return f"{100 * self.value:.1f}% [{100 * self.low:.1f}, {100 * self.high:.1f}]"
 
     def in_points(self) -> str:
-        """For a difference."""
+        """As text for a difference, in percentage points with signs."""
         return f"{100 * self.value:+.1f} [{100 * self.low:+.1f}, {100 * self.high:+.1f}]"
 
 

@@ -24,9 +24,12 @@ LONGEST_SIDE = 96
 
 @dataclass(frozen=True)
 class Example:
+    """A small copy of one attacked image, with the model's answers."""
+
     row: int
     """Its place among the verdict's images, from 0."""
     label: int
+    """Its true class."""
     outcome: Outcome
     """For a random model, that of most draws."""
     clean_answer: int
@@ -34,12 +37,15 @@ class Example:
     clean_share: float
     """Of the draws, that gave this answer."""
     adversarial_answer: int
+    """The model's commonest answer to the adversarial image."""
     adversarial_share: float
+    """Of the draws, that gave that answer."""
     largest_change: float
     """Of any pixel, on the scale of [0, 1]."""
     clean: str = field(repr=False)
     """A PNG, in base64."""
     adversarial: str = field(repr=False)
+    """The adversarial image, likewise."""
     difference: str = field(repr=False)
     """Grey is no change, and black and white are `largest_change` down and up."""
 

@@ -24,17 +24,24 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class AttackResult:
+    """What one attack achieved alone, and at what cost."""
+
     source: str
     """What the attack ran on: a threat, or `graybox_base` or `graybox_served`."""
     attack: str
+    """Its name."""
     accuracy: Estimate
+    """The model's accuracy on its images, scored afresh."""
     seconds: float
+    """The time that it took."""
     queries: int
     """Answers and gradients that it asked for, over all images."""
     gradients: int
+    """Gradients that it took, over all images."""
     distances: list[float | None] | None = None
     """From a minimal attack, for each image: how far it went, or None if that fools under a quarter of draws."""
     distance_norm: str | None = None
+    """The norm in which `distances` are measured."""
     progress: list[tuple[int, float]] = field(default_factory=list, repr=False)
     """Calls on an image, and accuracy by then as the attack itself saw it. Empty if it ran on another network."""
 
@@ -47,27 +54,37 @@ class AttackResult:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Verdict:
+    """A model's accuracy under attack at one eps, with intervals and checks. Print it for a summary."""
+
     clean: Estimate
+    """The accuracy with no attack."""
     robust: Estimate
-    """The headline: for each image, the worst candidate of any threat."""
+    """The figure to report: the accuracy when each image meets the worst attack of any threat."""
     threats: dict[str, Estimate | str]
     """For each threat its accuracy, or why it was skipped."""
     graybox: dict[str, Estimate]
     """The graybox threat's two parts: the attacker has the `base`, or an ensemble `served` before."""
     attacks: list[AttackResult]
+    """Each attack's own accuracy and cost."""
     warnings: list[str]
     """The checks that failed, and what was done about each."""
     eps: float
+    """How far the attacker could move an image, for pixels in [0, 1]."""
     norm: str
+    """`linf` or `l2`."""
     seed: int
+    """The seed of the attacks and of the scoring."""
     random: bool
     """Whether the model was seen to answer the same image differently."""
     draws: int
     """Fresh answers that scored each image."""
     images_digest: str
     seconds: float
+    """The time that it took."""
     queries: int
+    """Answers that it asked the networks for, over all images."""
     gradients: int
+    """Gradients that it took, over all images."""
     curve: list[tuple[float, Estimate]] = field(default_factory=list)
     """Robust accuracy at each eps asked for."""
     resubmitted: dict[int, Estimate] = field(default_factory=dict)
@@ -77,10 +94,11 @@ class Verdict:
     undefended: "Verdict | None" = None
     """The base's own verdict, where there is a base."""
     labels: tuple[int, ...] = ()
+    """Each image's true class."""
     approximation: str | None = None
-    """Where the gradients came from that took the most accuracy."""
+    """Which gradients fooled the model most: its own, or those of the stand-in that this names."""
     remaining: float | None = None
-    """The accuracy that a longer white-box attack is likely to take."""
+    """By how much a longer white-box attack is likely to lower the accuracy."""
     unreliable: str | None = None
     """Why the figures may be far too high and what to pass, as when no gradient was found that works."""
     evading: Estimate | None = None
@@ -185,6 +203,7 @@ class Verdict:
 
     @property
     def title(self) -> str:
+        """What was measured, in a line."""
         kind = f"random, {self.draws} draws each" if self.random else "no randomness seen"
         return f"{self.norm} eps {format_eps(self.eps)}, {len(self.clean.per_image)} images, {kind}"
 

@@ -40,6 +40,8 @@ AnyData = Group | Dataset | DataSource | None
 
 @dataclass(frozen=True)
 class Fitted:
+    """What `fit` made or reused."""
+
     laws: dict[str, Laws]
     """By what they were fitted to, such as `bootstrap`; a weight or filter law's name also has its scope."""
     comparisons: dict[tuple[str, str], Comparison]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from robustnets.data.dataset import Split
-from robustnets.quantities import Checked
+from robustnets.quantities import Checked, format_eps
 from robustnets.storage.checkpoints import read_checkpoint
 from robustnets.storage.records import REVISIONS, Record, content_hash
 from robustnets.study.fingerprint import TRIALS, described
@@ -97,4 +97,4 @@ def _dotted(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _shown(value: object) -> str:
-    return "unset" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+    return "unset" if value is None else format_eps(value) if isinstance(value, float) else str(value)

@@ -17,6 +17,8 @@ from robustnets.storage.records import read_record
 
 @dataclass(frozen=True)
 class Resample:
+    """The training images that one replicate learnt from."""
+
     rows: Tensor
     """Indices into the training set, with any repeats."""
     out_of_bag: Tensor

@@ -27,14 +27,17 @@ class Trained:
     """What `train_network` measured. Accuracies are in [0, 1]."""
 
     status: Status
+    """`ok`, or why the training failed, such as `diverged` or `at chance`."""
     best_epoch: int | None = None
     """With validation, the epoch whose weights were kept and measured, from 1; None if the last was kept regardless."""
     test_accuracy: float
+    """On the clean test images."""
     test_loss: float
     """Cross-entropy, in nats."""
     oob_accuracy: float | None = None
     """On the training images that its resample left out of the bag; None if it saw them all."""
     train_images: int
+    """How many images it was trained on."""
     history: list[dict[str, float]]
     """Each epoch's `train_loss` and `train_accuracy`, the course of its laws, and any scores of the guard.
     With validation, also `val_loss`, `val_accuracy` and, if the recipe has a radius, `val_robust_accuracy`."""
@@ -45,6 +48,7 @@ class Trained:
     init_seed: int
     """The seed from which its design says to initialise it."""
     parameters: int
+    """How many parameters the network has."""
     layers: dict[str, dict[str, float]]
     """Each weight matrix's or kernel's `std` and excess `kurtosis`, and its `initial_std`."""
     provenance: Provenance = field(default_factory=dict, repr=False)

@@ -26,7 +26,9 @@ class Interval(NamedTuple):
     """The two ends, for each value."""
 
     low: Tensor
+    """The lower ends."""
     high: Tensor
+    """The upper ends."""
 
 
 class Moments:
@@ -67,7 +69,9 @@ class Split:
     """Shares of the variance between replicates, which sum to 1; or all 0, if nothing varies."""
 
     data: float
+    """The share that is due to the choice of training examples."""
     seed: float
+    """The share that is due to the seed."""
     interaction: float | None
     """What neither explains alone. Only a crossed design tells it apart; otherwise it is in the other two."""
 

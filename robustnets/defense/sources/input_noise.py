@@ -17,12 +17,15 @@ class InputNoise:
     """
 
     sigma: float
+    """For pixels in [0, 1]."""
 
     def __post_init__(self) -> None:
         check_fields(self, sigma="input_noise")
 
     def sample(self, site: Site, count: int, generator: torch.Generator) -> Tensor:
+        """A standard normal image for each member."""
         return torch.randn(count, *site.shape, generator=generator, device=generator.device)
 
     def apply(self, values: Tensor, draw: Tensor) -> Tensor:
+        """Each image with its noise added."""
         return values.add(draw.to(values.dtype), alpha=self.sigma)

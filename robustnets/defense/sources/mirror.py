@@ -17,7 +17,9 @@ class Mirror:
     """
 
     def sample(self, site: Site, count: int, generator: torch.Generator) -> Tensor:
+        """Whether each member mirrors its image."""
         return torch.randint(2, (count, *[1] * len(site.shape)), generator=generator, device=generator.device).bool()
 
     def apply(self, values: Tensor, draw: Tensor) -> Tensor:
+        """Each image, mirrored if its draw says so."""
         return torch.where(draw, values.flip(-1), values)

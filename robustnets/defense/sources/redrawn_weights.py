@@ -22,8 +22,11 @@ class RedrawnWeights:
     """
 
     fraction: float = DrawSettings().fraction
+    """The share of a convolution's weights that a member redraws."""
     layers: int | Sequence[int] = DrawSettings().layers
+    """That many first convolutions, or a list of their positions from 1."""
     biases: bool = False
+    """Whether that share of their biases is redrawn too."""
     needs_laws: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -36,6 +39,7 @@ class RedrawnWeights:
         return chosen, site.law.draw(chosen, generator)
 
     def apply(self, values: Tensor, draw: tuple[Tensor, Tensor]) -> Tensor:
+        """Each member's weights, with the chosen ones replaced."""
         chosen, new = draw
         by_unit = values.reshape(values.shape[0], -1, new.shape[2])
         return by_unit.scatter(1, chosen[..., None].expand_as(new), new.to(values.dtype)).view_as(values)

@@ -17,15 +17,18 @@ class Shift:
     """
 
     pixels: int
+    """The largest move along an axis."""
 
     def __post_init__(self) -> None:
         check_fields(self, pixels="shift")
 
     def sample(self, site: Site, count: int, generator: torch.Generator) -> Tensor:
+        """Each member's move along each axis."""
         shape = (count, len(site.shape) - 1)
         return torch.randint(-self.pixels, self.pixels + 1, shape, generator=generator, device=generator.device)
 
     def apply(self, values: Tensor, draw: Tensor) -> Tensor:
+        """Each image, moved by its draw."""
         if not self.pixels:
             return values
         origins = torch.zeros_like(draw[:, :1])  # for each new pixel, the flat index of the old one

@@ -18,15 +18,19 @@ class WeightNoise:
     """
 
     scale: float
+    """The noise's standard deviation, as a multiple of that of the layer's weights."""
     layers: int | Sequence[int] = DrawSettings().layers
+    """That many first convolutions, or a list of their positions from 1."""
 
     def __post_init__(self) -> None:
         check_fields(self, scale="weight_noise", layers="layers")
 
     def sample(self, site: Site, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Standard normal noise for each member, and the factor by which it is scaled."""
         noise = torch.randn(count, *site.shape, generator=generator, device=generator.device)
         return noise, (self.scale * site.tensor.std(correction=0)).expand(count, *[1] * len(site.shape))
 
     def apply(self, values: Tensor, draw: tuple[Tensor, Tensor]) -> Tensor:
+        """Each member's weights with its noise added."""
         noise, sigma = draw
         return values.addcmul(noise.to(values.dtype), sigma)
