@@ -1,4 +1,4 @@
-"""Makes the manual's long commands short enough to run in a test, and supplies the files that they expect of the reader."""
+"""Makes the manual's long commands short enough for a test, and supplies the files that they expect of the reader."""
 
 import glob
 import re
@@ -60,7 +60,7 @@ class Shrinker:
         for pattern, more in FURTHER.items():
             small |= more if any(re.fullmatch(pattern, word) for word in words) else {}
         if verb == "report" or (verb == "table" and "checkpoint" not in settings and all("=" in w for w in words[1:])):
-            small = {"out": "shrunk"}  # it only gathers
+            small = {"out": "shrunk", "attack.examples": "true"}  # it only gathers
         kept = [word for word in words if key_of(word) not in small and key_of(word).split(".")[0] not in LEFT_OUT]
         if kept != words:
             yield [re.sub(r"range\((\d+)\)", lambda n: f"0,{int(n[1]) - 1}", word) for word in words] + ["--cfg", "job"]

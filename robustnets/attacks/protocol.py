@@ -23,6 +23,8 @@ class Found:
 class Attack(Protocol):
     """Seeks images within `eps` of `images`, in the norm `linf` or `l2`, that `model` gets wrong.
 
+    It is any callable `(model, images, labels, eps, norm)` that returns those images.
+
     `model` maps (N, C, H, W) floats in [0, 1] to differentiable (N, classes) logits, averaged over draws. Whatever
     is returned is brought inside the ball and scored afresh. An attack with `uses_gradients = False` gets the served
     outputs instead, and serves the query threat. `eps` and `norm` are passed only to an attack that takes them.

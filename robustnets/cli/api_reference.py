@@ -38,7 +38,7 @@ INTERNAL = {
     "LayerLaw": "live dead_width draw log_pdf",
     "Methods": "marked keys",
     "PaperTable": "rows settings cells columns differences has_files parts",
-    "RandomEnsemble": "settings",
+    "RandomEnsemble": "settings get_extra_state",
     "RedrawnWeights": "needs_laws",
     "Recipe": "attack_steps passes against",
     "Split": "digest fingerprints of",
@@ -51,11 +51,12 @@ INTERNAL = {
 _HEAD = """\
 # Python reference
 
-This page is generated from the code by `make reference`. It lists what `import robustnets as rn` offers, and the classes that
-those functions return, whose names have no `rn.` here. For a tour with examples, see [Using robustnets from Python](python.md).
+This page is generated from the code by `make reference`. It lists what `import robustnets as rn` offers, and the
+classes that those functions return. For a tour with examples, see [Using robustnets from Python](python.md).
 The [glossary](glossary.md) defines the terms.
 """
 _WIDTH = 110
+_ONLY_RETURNED = ("Verdict", "Certificate")  # public, but users do not call them
 _OPAQUE = ("Result",)  # a stored record, which users read through `load_results`
 
 
@@ -67,7 +68,7 @@ class Entry:
     call: str
     """Its parameters in brackets, if it is called."""
     gives: str
-    """The type that it holds or returns."""
+    """The type that it holds or returns; for a class, its parents."""
     doc: str
 
 
@@ -107,9 +108,10 @@ def entries_of(thing: Any) -> list[Entry]:
     if isinstance(node, ast.FunctionDef):
         return [Entry(node.name, _call(thing), _type(node.returns), inspect.getdoc(thing) or "")]
     is_built = getattr(robustnets, node.name, None) is thing and not getattr(thing, "_is_protocol", False)
+    is_built &= node.name not in _ONLY_RETURNED
     call = _call(thing.__init__) if is_built and "__init__" in vars(thing) else ""
     docs = [ast.get_docstring(node), call and "__init__" in inspect.getsource(thing) and thing.__init__.__doc__]
-    own = Entry(node.name, call, "", "\n\n".join(inspect.cleandoc(doc) for doc in docs if doc))
+    own = Entry(node.name, call, " ".join(map(_type, node.bases)), "\n\n".join(inspect.cleandoc(doc) for doc in docs if doc))
     return [own, *(one for one in _members(thing, node) if one.name not in INTERNAL.get(node.name, "").split())]
 
 
@@ -119,16 +121,11 @@ def _members(kind: type, node: ast.ClassDef) -> Iterator[Entry]:
             doc = ast.literal_eval(following.value) if isinstance(following, ast.Expr) else ""
             if not issubclass(kind, Checked):  # docs/settings.md has those
                 yield Entry(name, "", _type(part.annotation), doc)
-        elif isinstance(part, ast.FunctionDef) and (part.name[0] != "_" or _is_a_protocols_call(kind, part)):
+        elif isinstance(part, ast.FunctionDef) and part.name[0] != "_":
             doc, is_property = ast.get_docstring(part), "property" in " ".join(map(ast.unparse, part.decorator_list))
             if doc or not any(hasattr(parent, part.name) for parent in kind.__bases__):  # a hook of torch or Lightning
-                yield Entry(
-                    part.name, "" if is_property else _call(getattr(kind, part.name)), _type(part.returns), doc or ""
-                )
-
-
-def _is_a_protocols_call(kind: type, method: ast.FunctionDef) -> bool:
-    return method.name == "__call__" and getattr(kind, "_is_protocol", False)
+                call = "" if is_property else _call(getattr(kind, part.name))
+                yield Entry(part.name, call, _type(part.returns), doc or "")
 
 
 def _call(function: Any) -> str:
@@ -145,13 +142,15 @@ def _type(annotation: ast.expr | None) -> str:
 def _described(name: str, thing: Any) -> Iterator[str]:
     own, *members = entries_of(thing)
     yield f"### {name}"
-    if name in robustnets.__all__:
-        line = f"rn.{name}{own.call}" + f" -> {own.gives}" * (own.gives not in ("", "None"))
+    if own.call:
+        line = f"rn.{name}{own.call}" + f" -> {own.gives}" * (inspect.isfunction(thing) and own.gives != "None")
         yield f"```text\n{textwrap.fill(line, _WIDTH, subsequent_indent='    ', break_on_hyphens=False)}\n```"
+    elif name in robustnets.__all__:
+        yield f"`rn.{name}`"
     doc, has_settings, _ = own.doc.partition("\n\nSettings:\n")
     yield from map(_paragraph, doc.split("\n\n"))
     if has_settings or (inspect.isclass(thing) and issubclass(thing, Checked)):
-        yield "Its other keywords are [settings](settings.md#settings), under the same names."
+        yield "The [table of settings](settings.md#settings) explains its remaining keywords, under the same names."
     if members:
         rows = [[f"`{one.name}{one.call}`", f"`{one.gives}`", _in_a_line(one.doc)] for one in members]
         lines = [" | ".join(cell.replace("|", "\\|") for cell in row) for row in rows]

@@ -37,7 +37,7 @@ class Trained:
     oob_accuracy: float | None = None
     """On the training images that its resample left out of the bag; None if it saw them all."""
     train_images: int
-    """How many images it was trained on."""
+    """How many training images the data set has."""
     history: list[dict[str, float]]
     """Each epoch's `train_loss` and `train_accuracy`, the course of its laws, and any scores of the guard.
     With validation, also `val_loss`, `val_accuracy` and, if the recipe has a radius, `val_robust_accuracy`."""
