@@ -57,7 +57,7 @@ The [glossary](glossary.md) defines the terms.
 """
 _WIDTH = 110
 _ONLY_RETURNED = ("Verdict", "Certificate")  # public, but users do not call them
-_OPAQUE = ("Result",)  # a stored record, which users read through `load_results`
+_OPAQUE = ("Result", "Checked")  # a stored record, which users read through `load_results`; the parent of all settings
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,9 @@ def entries_of(thing: Any) -> list[Entry]:
     is_built &= node.name not in _ONLY_RETURNED
     call = _call(thing.__init__) if is_built and "__init__" in vars(thing) else ""
     docs = [ast.get_docstring(node), call and "__init__" in inspect.getsource(thing) and thing.__init__.__doc__]
-    own = Entry(node.name, call, " ".join(map(_type, node.bases)), "\n\n".join(inspect.cleandoc(doc) for doc in docs if doc))
+    own = Entry(
+        node.name, call, " ".join(map(_type, node.bases)), "\n\n".join(inspect.cleandoc(doc) for doc in docs if doc)
+    )
     return [own, *(one for one in _members(thing, node) if one.name not in INTERNAL.get(node.name, "").split())]
 
 

@@ -28,6 +28,8 @@ _STEP_OPTIONS = ("steps", "num_iter_set", "max_iterations")  # what torchattacks
 
 @dataclass(frozen=True)
 class Methods:
+    """A paragraph for a paper's methods section, which states the attacks, budgets and intervals. It prints as text."""
+
     marked: str
 
     @property
@@ -38,13 +40,16 @@ class Methods:
         return self._spelt(str, self._by_author)
 
     def to_latex(self) -> str:
+        """The paragraph, with citations of the keys in `to_bibtex`."""
         return self._spelt(latex_text, lambda keys: f"~\\cite{{{keys}}}") + "\n"
 
     def to_markdown(self) -> str:
+        """The paragraph, followed by a list of its references."""
         references = [re.sub("``|''", '"', f"- {PAPERS[key].reference(self._letter(key))}") for key in self.keys]
         return "\n".join([self._spelt(markdown_text, self._by_author), "", *references, ""])
 
     def to_bibtex(self) -> str:
+        """The entries that it cites."""
         return "\n".join(PAPERS[key].bibtex(key) for key in self.keys)
 
     def _letter(self, key: str) -> str:
