@@ -29,8 +29,14 @@ BUDGET = {
     "attack.draws": 2,
 }
 FURTHER = {
-    "defense=tuned": {"defense.search": "input_noise", "defense.images": 2, "defense.clean_images": 8},
-    "defense=(tuned|hardened)": {"defense.epochs": 1, "defense.members": 2, "data.train_images": 400},
+    "defense=tuned": {
+        "defense.search": "draws",
+        "defense.epochs": 0,
+        "defense.images": 2,
+        "defense.clean_images": 8,
+        "defense.eps": 0.5,  # every image then falls at once, which ends tuning's attacks
+    },
+    "defense=hardened": {"defense.epochs": 1},
     "recipe.keep_epochs=.*": {"recipe.keep_epochs": "[0,1]"},
 }
 """By the word that calls for them."""
@@ -57,6 +63,7 @@ class Shrinker:
             return
         small = BUDGET | ({} if "model._target_" in settings else OUR_MODEL) | {"out": "shrunk"}
         small |= {"data": "digits"} if settings.get("data") != "folder" and "data._target_" not in settings else {}
+        small |= {"defense.members": 2} if _is_defended(verb, settings) else {}
         for pattern, more in FURTHER.items():
             small |= more if any(re.fullmatch(pattern, word) for word in words) else {}
         if verb == "report" or (verb == "table" and "checkpoint" not in settings and all("=" in w for w in words[1:])):
@@ -99,6 +106,11 @@ class Shrinker:
             recipe = {key: value for key, value in BUDGET.items() if key.startswith("recipe.")}
             files = rn.train("cnn", "digits", replicates="seed", count=2, width=0.25, out="shrunk", **recipe)
             shutil.copy(files[seed], file)
+
+
+def _is_defended(verb: str, settings: dict[str, str]) -> bool:
+    """Any setting of the defense would make `evaluate` defend a checkpoint that it otherwise judges as it is."""
+    return verb == "study" or "defense" in settings or (verb == "evaluate" and "checkpoint" not in settings)
 
 
 def _photos(root: Path) -> None:
