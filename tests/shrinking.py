@@ -22,8 +22,9 @@ BUDGET = {
     "recipe.pgd_steps": 2,
     "replicates.count": 2,
     "replicates.workers": 1,
-    "attack.names": "[fgsm]",
-    "attack.threats": "[whitebox]",
+    "attack.names": "[square]",
+    "attack.threats": "[query]",
+    "attack.queries": 4,
     "attack.images": 4,
     "attack.clean_images": 8,
     "attack.draws": 2,
@@ -37,10 +38,12 @@ FURTHER = {
         "defense.eps": 0.5,  # every image then falls at once, which ends tuning's attacks
     },
     "defense=hardened": {"defense.epochs": 1},
+    "data=folder": {"recipe.epochs": 3},  # it has fewer images
     "recipe.keep_epochs=.*": {"recipe.keep_epochs": "[0,1]"},
 }
 """By the word that calls for them."""
 FILE_KEYS = ("checkpoint", "against", "attack.surrogate", "law.source", "recipe.start")
+_FILE = r"[\w/.*-]+\.(?:pth?|ckpt|safetensors)\b"
 MY_NETS = """from torch import nn
 
 def Net(classes=10):
@@ -51,7 +54,7 @@ def Net(classes=10):
 @dataclass
 class Shrinker:
     shared: Path
-    """A folder in which all pages keep their replicates, so that each is trained once."""
+    """A folder in which all pages keep their replicates and what follows from them, so that each is made once."""
     done: set[tuple[str, ...]] = field(default_factory=set)
 
     def commands_for(self, words: list[str]) -> Iterator[list[str]]:
@@ -67,21 +70,25 @@ class Shrinker:
         for pattern, more in FURTHER.items():
             small |= more if any(re.fullmatch(pattern, word) for word in words) else {}
         if verb == "report" or (verb == "table" and "checkpoint" not in settings and all("=" in w for w in words[1:])):
-            small = {"out": "shrunk", "attack.examples": "true"}  # it only gathers
+            shutil.copytree("shrunk/verdicts", "gathered/verdicts", dirs_exist_ok=True)
+            small = {"out": "gathered", "attack.examples": "true"}  # it only gathers the page's verdicts
         kept = [word for word in words if key_of(word) not in small and key_of(word).split(".")[0] not in LEFT_OUT]
         if kept != words:
             yield [re.sub(r"range\((\d+)\)", lambda n: f"0,{int(n[1]) - 1}", word) for word in words] + ["--cfg", "job"]
         if "-m" in words:  # its first job stands for the rest
             kept = [re.sub(r"range\(\d+\)", "0", re.sub(r"^([^[{]*?),.*", r"\1", word)) for word in kept]
-        if (shrunk := (*kept, *(f"{key}={value}" for key, value in small.items()))) not in self.done:
+            kept.remove("-m")
+        shrunk = (*kept, *(f"{key}={value}" for key, value in small.items()))
+        if shrunk not in self.done or verb == "evaluate":  # a later command of this page may gather its verdict
             self.done.add(shrunk)
             yield list(shrunk)
 
     def _supply(self, words: list[str]) -> None:
-        if not (replicates := Path("shrunk/replicates")).exists():
-            replicates.parent.mkdir()
-            (self.shared / "replicates").mkdir(exist_ok=True)
-            replicates.symlink_to(self.shared / "replicates")
+        if not Path("shrunk").exists():
+            Path("shrunk/verdicts").mkdir(parents=True)
+            for kind in ("replicates", "laws", "comparisons", "bootstraps", "defenses"):
+                (self.shared / kind).mkdir(exist_ok=True)
+                Path("shrunk", kind).symlink_to(self.shared / kind)
         if not Path("my_nets.py").exists():
             Path("my_nets.py").write_text(MY_NETS)
         is_own = any(word.startswith("model._target_=") for word in words)
@@ -91,7 +98,8 @@ class Shrinker:
             elif key.endswith(".yaml"):
                 Path(key).write_text("attack: {seed: 1}")
             elif key in FILE_KEYS or not value:
-                for pattern in re.findall(r"[\w/.*-]+\.(?:pth?|ckpt|safetensors)\b", value or key):
+                is_folder = key == "checkpoint" and re.fullmatch(r"[\w/]+", value) and value != "self"
+                for pattern in re.findall(_FILE, f"{value}/*/seed0.pt" if is_folder else value or key):
                     for name in () if glob.glob(pattern) else ("standard", "pgd"):  # noqa: PTH207
                         self._checkpoint(Path(re.sub(r"\*+", name, pattern)), is_own, name == "pgd")
 
