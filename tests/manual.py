@@ -9,11 +9,11 @@ import re
 import runpy
 import shlex
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from shrinking import Shrinker
 
@@ -144,11 +144,9 @@ def _run_other(words: list[str]) -> str | None:
     return None
 
 
-def rewrite(page: Path, shrinker: Shrinker) -> None:
+def rewrite(page: Path, examples: list[Example]) -> None:
     """An output that was shortened with `...` is printed instead, to be shortened again."""
     text = page.read_text("utf-8")
-    with tempfile.TemporaryDirectory() as folder, working_in(Path(folder)):
-        examples = run_page(page, shrinker)
     for example in reversed([one for one in examples if one.shown is not None and one.printed is not None]):
         printed = "".join(f"{line.rstrip()}\n" for line in example.printed.strip("\n").splitlines())
         if "..." in example.shown.splitlines():
@@ -159,6 +157,6 @@ def rewrite(page: Path, shrinker: Shrinker) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as shared:
-        for name in sys.argv[1:]:
-            rewrite(Path(name).absolute(), Shrinker(Path(shared)))
+    for page in [Path(name).absolute() for name in sys.argv[1:]]:
+        with TemporaryDirectory() as shared, TemporaryDirectory() as folder, working_in(Path(folder)):
+            rewrite(page, run_page(page, Shrinker(Path(shared))))
