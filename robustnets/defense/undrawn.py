@@ -73,11 +73,10 @@ class Undrawn:
         factors = np.concatenate([np.ones(own.shape, changes.dtype), changes], 1)
         order = np.sort((sums << 32) + np.arange(sums.size).reshape(rows, -1)).ravel() & (2**32 - 1)  # a stable argsort
         lengths = np.bincount(sums.ravel())
-        terms, starts, factors = map(
-            torch.from_numpy, (terms.take(order), lengths.cumsum() - lengths, factors.take(order))
-        )
+        bags = (terms.take(order), lengths.cumsum() - lengths, factors.take(order))
+        indices, starts, weights = map(torch.from_numpy, bags)
         maps = self._maps.view(self._count * kept, -1)
-        outputs = functional.embedding_bag(terms, maps, starts, mode="sum", per_sample_weights=factors)
+        outputs = functional.embedding_bag(indices, maps, starts, mode="sum", per_sample_weights=weights)
         if not self._layer.channels_last:
             return outputs.view(rows, filters, *grid)
         # This shuffle is the transposition to channels-last, for which `contiguous` takes up to seven times as long.
