@@ -13,6 +13,8 @@ from robustnets.defense.sources.protocol import Draw
 from robustnets.defense.undrawn import Undrawn, images_kept
 from robustnets.defense.workload import Workload
 
+_WORTH_PARTING = 0.1  # of a network's work; a layer with less saves less than the further rounds cost, as in VGG16
+
 
 @dataclass
 class Group:
@@ -50,6 +52,8 @@ def groups(
     places = torch.arange(members * len(images), device=images.device).view(members, -1).T
     name = sampler.sparse_site or ""
     layer = work.layers.get(name) if members > 1 and not _may_differentiate() else None
+    if layer and len(images) > images_kept(layer) and layer.work < _WORTH_PARTING * work.work:
+        layer = None
     # That layer reads its input a channel at a time, and itself gives the layout that the later ones want.
     images = images.contiguous(memory_format=torch.contiguous_format if layer and layer.first else work.layout)
     size = math.ceil(len(images) / math.ceil(len(images) / images_kept(layer))) if layer else len(images)

@@ -14,7 +14,7 @@ from torch import Tensor
 # their logits, as confident members all give a share near 1, which hides how much they differ.
 _ENOUGH_FOR_SHARES = 8
 # Each is (a, b) in a + b / members so far, as a few members can agree by luck. A lead must exceed:
-_LOGIT_ERRORS = (3.0, 0.5)  # so many standard errors,
+_LOGIT_ERRORS = (3.1, 0.0)  # so many standard errors,
 _LOGIT_SLACK = (0.6, 1.5)  # with so many logits added to the spread;
 _SHARE_ERRORS = (2.7, 8.0)  # or so many standard errors,
 _SHARE_SLACK = (0.0, 7.0)  # with so many times the square of the leader's share added to the variance.
@@ -26,9 +26,11 @@ def next_look(seen: int, members: int, fixed_cost: float) -> int:
     """After how many members to ask again, if a round costs as much as `fixed_cost` more members for each open image.
 
     A longer round spreads that cost, and runs more members in vain. This length makes the sum of the two least.
+    Where rounds cost nothing, 20 members are asked after 2, 3, 5, 8, 10, 12, and so on.
     """
     step = round(math.sqrt(2 * fixed_cost / _SETTLING[seen > 0]))
-    until = seen + max(2, step, min(seen // 2, members // 10))
+    least = round(0.6 * seen) if seen < _ENOUGH_FOR_SHARES else max(2, min(seen // 2, members // 10))
+    until = max(2, seen + max(step, least))
     return until if until + step / 2 <= members else members
 
 

@@ -23,7 +23,7 @@ _WEIGHT = 70  # each call lays the weights out anew
 _ACTIVATION = 40  # the normalisation and nonlinearity that follow a layer
 _MOST_WORTH = 64  # images; a network that seems lighter still may do its work out of sight
 _FEWEST_WORTHS = 8  # in a call, so that its fixed cost is a small part of it
-_CACHED = 3 * 2**20  # activations of one layer that stay in a CPU's cache
+_CACHED = 2**22  # activations of one layer that stay in a CPU's cache
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Layer:
     channels_last: bool
     """Whether its outputs are."""
     first: bool
+    work: int
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Workload:
     """So many images take about as long as the call itself does."""
     layers: dict[str, Layer]
     """The two-dimensional convolutions, by the names of their weights."""
+    work: int
+    """For one image, in multiplications."""
 
 
 @torch.no_grad()
@@ -63,10 +66,10 @@ def workload_of(network: nn.Module, images: Tensor) -> Workload:
     with torch.random.fork_rng([]), _Count(network) as count:
         network(images[:1].clone(memory_format=layout))
     if images.device.type != "cpu" or not count.per_image:
-        return Workload(layout, rows_per_call(images), rows_worth_a_call(images), {})
+        return Workload(layout, rows_per_call(images), rows_worth_a_call(images), {}, count.per_image)
     worth = min(max(1, round(count.per_call / count.per_image)), _MOST_WORTH)
     per_call = max(_FEWEST_WORTHS * worth, _CACHED // count.widest)
-    return Workload(layout, min(per_call, 4 * rows_per_call(images)), worth, count.layers)
+    return Workload(layout, min(per_call, 4 * rows_per_call(images)), worth, count.layers, count.per_image)
 
 
 class _Count(TorchFunctionMode):
@@ -81,11 +84,12 @@ class _Count(TorchFunctionMode):
         if (func in CONVOLUTIONS or func is functional.linear) and outputs.numel():
             weight = args[1] if len(args) > 1 else kwargs["weight"]
             patch = weight.shape[1:].numel()
+            work = outputs.numel() * (patch + _ACTIVATION)
             if func is torch.conv2d and outputs.ndim == 4 and id(weight) in self._names:
                 last = outputs.is_contiguous(memory_format=torch.channels_last)
-                layer = Layer(patch, len(weight), outputs.shape[2:].numel(), last, first=not self.per_image)
+                layer = Layer(patch, len(weight), outputs.shape[2:].numel(), last, not self.per_image, work)
                 self.layers.setdefault(self._names[id(weight)], layer)
             self.per_call += _LAYER + _WEIGHT * weight.numel()
-            self.per_image += outputs.numel() * (patch + _ACTIVATION)
+            self.per_image += work
             self.widest = max(self.widest, outputs.numel())
         return outputs
