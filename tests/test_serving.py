@@ -49,8 +49,6 @@ def test_a_clear_image_gets_few_members_and_a_tie_gets_all():
     [
         *(nn.MaxPool2d(2, **one) for one in ({}, {"padding": 1}, {"ceil_mode": True}, {"stride": 1}, {"dilation": 2})),
         nn.MaxPool2d((3, 2), (2, 3)),
-        nn.AvgPool2d(2),
-        *(nn.AvgPool2d((3, 2), 2, 1, *one) for one in ([], [True], [False, False], [False, True, 5])),
     ],
 )
 def test_pooling_and_its_gradient_are_torchs(layer):
@@ -58,8 +56,7 @@ def test_pooling_and_its_gradient_are_torchs(layer):
     few = inputs[:4].requires_grad_()
     with Substitution({}, inputs, rescale=False, for_gradients=True):
         pooled, with_gradient = layer(inputs), layer(few)
-    exact = {"rtol": 0, "atol": 0} if isinstance(layer, nn.MaxPool2d) else {}
-    torch.testing.assert_close(pooled, layer(inputs), **exact)
+    assert torch.equal(pooled, layer(inputs))
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), few) for y in (with_gradient, layer(few))))
 
 

@@ -104,7 +104,7 @@ class Sampler:
         names = {id(_parameter(network, name)): name for name in drawn}
         for_gradients = torch.is_grad_enabled() and (images.requires_grad or network.training)
         by_id = {key: drawn[name] for key, name in names.items()}
-        substitution = Substitution(by_id, images, self.settings.rescale, for_gradients, exact=network.training)
+        substitution = Substitution(by_id, images, self.settings.rescale, for_gradients)
         try:
             with substitution:
                 logits = logits_in(network(images))

@@ -13,11 +13,11 @@ from torch import Tensor
 # So many members are judged by their shares of the answer, which is what the ensemble adds up. Fewer are judged by
 # their logits, as confident members all give a share near 1, which hides how much they differ.
 _ENOUGH_FOR_SHARES = 8
-# Each is (a, b) in a + b / members so far, as a few members can agree by luck. A lead must exceed:
-_LOGIT_ERRORS = (3.1, 0.0)  # so many standard errors,
+# A pair is (a, b) in a + b / members so far, as a few members can agree by luck. A lead must exceed:
+_LOGIT_ERRORS = 3.1  # so many standard errors,
 _LOGIT_SLACK = (0.6, 1.5)  # with so many logits added to the spread;
 _SHARE_ERRORS = (2.7, 8.0)  # or so many standard errors,
-_SHARE_SLACK = (0.0, 7.0)  # with so many times the square of the leader's share added to the variance.
+_SHARE_SLACK = 7.0  # with so many times the square of the leader's share, over those members, added to the variance.
 _POOLING = 0.3  # the weight of all classes' variance in that of one lead, which alone is a poor estimate
 _SETTLING = (0.25, 0.08)  # about what share of open images each member settles: in the first round, and later
 
@@ -48,14 +48,14 @@ def settled(logits: Tensor, members: int, vote: bool) -> tuple[Tensor, Tensor]:
 
 def _by_logits(logits: Tensor, members: int) -> tuple[Tensor, Tensor]:
     seen, (_, leader, leads, variances) = len(logits), _leads(logits)
-    errors, slack = (a + b / (seen - 1) for a, b in (_LOGIT_ERRORS, _LOGIT_SLACK))
+    slack = _LOGIT_SLACK[0] + _LOGIT_SLACK[1] / (seen - 1)
     spread = variances.lerp(variances.mean(0), _POOLING).sqrt()
-    return leader, _ahead_of_all(leads, _error(seen, members) * (errors * spread + slack))
+    return leader, _ahead_of_all(leads, _error(seen, members) * (_LOGIT_ERRORS * spread + slack))
 
 
 def _by_shares(shares: Tensor, members: int) -> tuple[Tensor, Tensor]:
     seen, (best, leader, leads, variances) = len(shares), _leads(shares)
-    errors, slack = (a + b / seen for a, b in (_SHARE_ERRORS, _SHARE_SLACK))
+    errors, slack = _SHARE_ERRORS[0] + _SHARE_ERRORS[1] / seen, _SHARE_SLACK / seen
     needed = _error(seen, members) * (errors**2 * variances + slack * best.square()).sqrt()
     return leader, _ahead_of_all(leads, needed.clamp(max=(members - seen) / seen))  # no members could undo more
 

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from robustnets.defense.convolution import per_image_convolution
 from robustnets.defense.exporting import is_exporting
-from robustnets.defense.rewrites import REWRITES, rewritten
+from robustnets.defense.pooling import max_pooled
 from robustnets.defense.sites import CONVOLUTIONS
 from robustnets.defense.undrawn import SparseDraw
 from robustnets.errors import InputError
@@ -25,21 +25,15 @@ class Substitution(TorchFunctionMode):
     """Inside this block, and in this thread only, convolutions and BatchNorm get drawn parameters.
 
     `drawn` has, by a parameter's id, its value for each of the `images`, or one value for all. With `for_gradients`,
-    a backward pass may follow. With `exact`, and in an export, every other layer runs just as torch has it.
+    a backward pass may follow.
     """
 
     def __init__(
-        self,
-        drawn: Mapping[int, Tensor | SparseDraw],
-        images: Tensor,
-        rescale: bool,
-        for_gradients: bool,
-        exact: bool = False,
+        self, drawn: Mapping[int, Tensor | SparseDraw], images: Tensor, rescale: bool, for_gradients: bool
     ) -> None:
         super().__init__()
         self._drawn, self._images, self._rescale, self._for_gradients = drawn, images, rescale, for_gradients
         self._rows = None if is_exporting() else len(images)  # an export's batch has no size yet
-        self._rewrites = {} if exact or self._rows is None else REWRITES
         self._calls = 0
         self.unused = set(drawn)
         """The ids of the parameters whose draw has not taken effect."""
@@ -49,8 +43,9 @@ class Substitution(TorchFunctionMode):
         self._calls += 1
         if func in CONVOLUTIONS:
             return self._convolve(func, *args, **kwargs)
-        if not (args and func in self._rewrites) or (result := rewritten(func, *args, **kwargs)) is None:
-            result = func(*args, **kwargs)
+        if func is functional.max_pool2d and self._rows and (pooled := max_pooled(*args, **kwargs)) is not None:
+            return pooled
+        result = func(*args, **kwargs)
         if func is functional.batch_norm and id(bias := kwargs["bias"]) in self._drawn:
             return _with_bias(result, self._take(bias, result) - bias)
         return result
