@@ -65,10 +65,14 @@ def test_more_cases_need_more_evidence_each():
     assert conclusions(*(defended(800, 436, eps=eps / 255) for eps in range(1, 7)))[2] == "undecided"
 
 
-def trained(width, kurtoses, name="cnn", epochs=4):
+def test_an_eps_of_zero_is_no_case():
+    assert conclusions(defended(800, 700), defended(800, 0, eps=0))[2:] == ["supported"] * 2
+
+
+def trained(width, kurtoses, name="cnn", epochs=4, kind="bootstrap"):
     def replicate(index, kurtosis):
         held = {"status": "ok", "layers": {"w": {"std": 2.0, "initial_std": 1.0, "kurtosis": kurtosis}}}
-        return result_of("replicate", held, {"design": {"kind": "bootstrap", "index": index}})
+        return result_of("replicate", held, {"design": {"kind": kind, "index": index}})
 
     origin = {"model.name": name, "model.width": width, "recipe.epochs": epochs}
     return Study(name, [replicate(*one) for one in enumerate(kurtoses)], origin)
@@ -81,6 +85,7 @@ def test_only_a_change_of_width_speaks_for_claim_one():
         (trained(2, [0.01, 0.011, 0.012]), "not supported"),
         (trained(2, heavy, epochs=8), "undecided"),
         (trained(2, heavy, name="vgg16"), "undecided"),
+        (trained(2, heavy, kind="seed"), "undecided"),
     ):
         assert claims([trained(1, light), wider])[0].conclusion == expected
 
@@ -97,3 +102,5 @@ def test_claim_two_is_a_size_whatever_it_concludes(ratio, expected):
     held = asdict(Comparison((10, 10), 0.01, "different", [], ratio, 0.05))
     claim = claims([Study("a model", [result_of("comparison", held, {"groups": ["bootstrap", "seed"]})])])[1]
     assert claim.conclusion == expected and f"{ratio:.2f} times" in claim.finding
+    factor = np.exp(0.05 * stats.t.ppf(1 - 0.0125 / 2, 9))
+    assert f"{ratio / factor:.2f} to {ratio * factor:.2f}" in claim.finding

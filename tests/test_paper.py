@@ -33,7 +33,11 @@ ODD = ["=1+1", "a_b & 5% #1 {x} $y$ ~^\\", "[p|q] <b>*r*</b> --", "größer ε �
 
 @pytest.fixture(scope="module")
 def small():
-    return small_digits()
+    """Made once, also for the commands that name it."""
+    data = small_digits()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("toys.small_digits", lambda: data)
+        yield data
 
 
 @pytest.fixture(scope="module")
@@ -143,6 +147,11 @@ def test_a_replaced_file_never_shares_a_row_with_its_older_self(finished, cli, t
     cli(f"evaluate {OWN} checkpoint=ckpts/ridge/seed1.pt attack.eps=0")
     assert rn.table().frame.notes["ridge"] == "l2 0: 1 of 2 seeds"
 
+    shutil.copy(finished / "ckpts/ridge/seed1.pt", "ckpts/ridge")  # whose verdicts are stored already
+    assert rn.table().frame.notes["ridge"] == ""
+    torch.save(linear().state_dict(), "ckpts/ridge/seed1.pt")
+    assert "seed1.pt has changed since it was judged" in rn.table().notes[-1]
+
 
 @pytest.mark.parametrize(
     ("words", "named"),
@@ -181,7 +190,9 @@ def test_one_bad_file_is_named_before_any_work(here, content):
 
 
 def test_a_dry_run_shows_the_rows_and_columns(here):
-    printed = here(f"table {TABLE} attack.eps=0.10,8/255 dry_run=true 'table.names={{ridge: Ridge (L²)}}'")
+    Path("seed=0").mkdir()  # as a sweep leaves it
+    words = "ckpts seed=0 attack.eps=0.10,8/255 dry_run=true table.baseline=plain 'table.names={ridge: Ridge (L²)}'"
+    printed = here(f"table {OWN} {words}")
     assert "Reuse: 3 verdicts\nCompute: 3 verdicts" in printed and "Rows: plain; Ridge (L²)" in printed
     assert "Columns: clean; linf 8/255; linf 0.10" in printed
 
@@ -214,6 +225,10 @@ def test_the_paragraph_states_what_ran_and_a_failed_check_is_marked(here, small)
     assert ["†" in line for line in table.to_markdown().splitlines()[2:4]] == [False, True]
     assert "near chance" in table.to_markdown() and r"\dagger" in table.to_latex()
     assert table.frame.notes["wrong"] == "linf 2/255: check failed"
+
+    attack |= {"names": ["fgsm"]}
+    one_step = str(rn.table(network, data=small, eps="2/255", images=8, attack=attack, progress=False).methods)
+    assert "had not converged" in usual and "masked gradients" in one_step and "converged" not in one_step
 
 
 def test_every_attack_has_its_paper():
@@ -258,7 +273,9 @@ def test_the_latex_compiles_within_the_margins_with_every_citation(here):
 
 def entries(paths, **settings):
     shared = {"model.name": "Net", "defense.name": "none"} | settings
-    return [Entry(shared | {"checkpoint": path}, f"/home/run1/{path}", "", "", None) for path in paths.split()]
+    return [
+        Entry(shared | {"checkpoint": path}, f"/home/pgd_paper/run1/{path}", "", "", None) for path in paths.split()
+    ]
 
 
 @pytest.mark.parametrize(
@@ -284,6 +301,13 @@ def entries(paths, **settings):
         ("pgd.pt pgd_seed0.pt pgd_seed1.pt", "auto", {"pgd": 1, "pgd (seeds)": 2}),
         ("net.pt net.ckpt", "auto", {"net.pt": 1, "net.ckpt": 1}),
         ("trades/best.pt", "auto", {"trades": 1}),
+        ("trial_0/best.pt trial_1/best.pt", "auto", {"trial_0": 1, "trial_1": 1}),
+        ("a/seed0/version_3/epoch=9-step=100.ckpt a/seed1/version_0/epoch=7-step=80.ckpt", "auto", {"a": 2}),
+        ("a/version_3/epoch=9-val_loss=0.31.ckpt a/version_4/epoch=7-val_loss=0.4.ckpt", "version", {"a": 2}),
+        ("a/seed=0/2024-01-05/10-22-31/best.pt a/seed=1/2024-01-06/09-00-12/best.pt", "auto", {"a": 2}),
+        ("2024-01-05/seed0.pt 2024-01-06/seed1.pt", "auto", {"2024-01-05/seed0": 1, "2024-01-06/seed1": 1}),
+        ("seed0/epoch1.pt seed0/epoch2.pt seed1/epoch1.pt seed1/epoch2.pt", "auto", {"epoch1": 2, "epoch2": 2}),
+        ("seed0/eps4_epoch1.pt seed1/eps8_epoch2.pt", "auto", {"seed0/eps4_epoch1": 1, "seed1/eps8_epoch2": 1}),
     ],
 )
 def test_rows_are_named_by_what_differs_and_only_seeds_are_averaged(paths, seeds, rows):
@@ -303,7 +327,14 @@ def test_what_is_ambiguous_is_said_and_can_be_settled():
     with pytest.raises(rn.InputError, match=r"differ in model\.name"):
         rows_of(mixed, TableSettings(names=["one", "one"]))
     copies = [replace(entry, settings={"checkpoint": "same"}) for entry in entries("seed0.pt seed1.pt")]
-    assert "the same weights" in notes_on(rows_of(copies, usual), usual)[1]
+    (row,) = rows_of(copies, usual)
+    assert len(row.seeds) == 1 and "seed0.pt and seed1.pt hold the same weights" in notes_on([row], usual)[0]
+
+
+@pytest.mark.parametrize("names", ["{pgd*: PGD, pgd_awp*: AWP}", "{pgd_awp*: AWP, pgd*: PGD}"])
+def test_a_glob_takes_neither_a_narrower_ones_files_nor_all_in_a_folder_of_its_name(names):
+    rows = rows_of(entries("pgd_a.pt pgd_b.pt pgd_awp.pt std.pt"), TableSettings(names=names))
+    assert {row.name: len(row.seeds) for row in rows} == {"PGD": 2, "AWP": 1, "std": 1}
 
 
 def test_norms_without_radii_take_the_usual_ones():

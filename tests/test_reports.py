@@ -213,12 +213,13 @@ def outcomes(page):
     return {html.unescape(title): outcome for outcome, title in found}
 
 
-def store_checkpoint(out, file, right, eps=2 / 255, classes=(), **stored):
+def store_checkpoint(out, file, right, eps=2 / 255, classes=(), inputs=(), **stored):
+    inputs = {"model": file} | dict(inputs)
     verdict = verdict_result(800, whitebox=right).held["verdict"] | {"eps": eps, "random": False} | stored
     held = {"verdict": verdict, "clean": verdict["clean"], "classes": list(classes)}
-    settings = LINEAGE | {"checkpoint": str(hash(file)), "defense": {"name": "none"}, "attack": {"eps": eps}}
+    settings = LINEAGE | {"checkpoint": str(hash(inputs["model"])), "defense": {"name": "none"}, "attack": {"eps": eps}}
     path = out / "verdicts" / f"{len(list(out.glob('*/*')))}.json"
-    write_record(path, Record("verdict", held, settings, {"model": file}, {"files": {"model": f"/home/me/{file}"}}))
+    write_record(path, Record("verdict", held, settings, inputs, {"files": {"model": f"/home/me/{file}"}}))
 
 
 def test_a_report_on_checkpoints_opens_with_them_and_leaves_the_source_out(tmp_path):
@@ -254,6 +255,29 @@ def test_the_checklist_ticks_only_what_was_tested(tmp_path):
     failed = {title for title in found if found[title] == "failed"}
     assert failed == {"An unlimited attack takes accuracy to about chance", "A larger eps lowers accuracy"}
     assert "1 passed, 2 failed" in sentences[2] and "earlier release" not in page
+
+
+def test_radii_too_close_to_tell_fail_no_check(tmp_path):
+    for eps in (0.5, 1):
+        store_checkpoint(tmp_path, "a.pt", 700, eps / 255)
+    assert outcomes(written(tmp_path)[0])["A larger eps lowers accuracy"] == "not run"
+
+
+def test_the_opening_counts_a_file_once_and_as_it_was_last_judged(tmp_path):
+    store_checkpoint(tmp_path, "a.pt", 700, inputs={"model": "its former weights"})
+    store_checkpoint(tmp_path, "a.pt", 300, inputs={"images": "some"})
+    page, (first, *_) = written(tmp_path)
+    assert "a.pt is right on 30.0%" in first and page.count("since replaced") == 1
+    store_checkpoint(tmp_path, "a.pt", 310, inputs={"images": "more"})
+    assert "is right on 30.0%" in written(tmp_path)[1][0]
+
+
+def test_the_luckiest_of_many_defenses_is_not_said_to_help(tmp_path):
+    store_verdict(tmp_path, 8, {"model": "lucky"})
+    assert "raises" in written(tmp_path)[1][1]
+    for other in "abcdefghij":
+        store_verdict(tmp_path, 0, {"model": other})
+    assert "makes no clear difference" in written(tmp_path)[1][1]
 
 
 def test_a_verdict_of_an_earlier_release_says_what_it_lacks(tmp_path):

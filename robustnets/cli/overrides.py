@@ -29,6 +29,7 @@ _PATH_KEYS = (
 )
 _NUMBER = re.compile(r"(?:^|(?<=[\[,]))[\d.][\d.e+-]*(?=$|[\],])")
 """A decimal number that stands alone, or in a list."""
+_SETTING = re.compile(r"~(?!/)|\+*((hydra[./]|table\.names\.).*|[\w.@]+)=")
 
 
 def key_of(override: str) -> str:
@@ -55,7 +56,9 @@ def with_files(verb: str, words: list[str]) -> list[str]:
     """In `robustnets table ckpts/*.pt`, the shell gives each file as a word of its own."""
 
     def is_file(word: str) -> bool:
-        return os.path.lexists(word) or ("=" not in word and word[:1] != "~" and bool(re.search("[*/.]", word)))
+        """A sweep's folder `seed=0` leaves that word a setting, and `runs/seed=*/best.pt` is none."""
+        is_path = os.path.lexists(word) or bool(re.search("[*/.]", word))
+        return os.path.isfile(word) or (is_path and not _SETTING.match(word))  # noqa: PTH113  Path refuses long words
 
     files = list(filter(is_file, words)) if verb in ("table", "evaluate") else []
     if files and "checkpoint" in map(key_of, words):

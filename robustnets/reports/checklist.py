@@ -9,6 +9,7 @@ from itertools import pairwise
 
 from robustnets.attacks.table import ATTACKS
 from robustnets.evaluation.estimates import Estimate, paired_difference
+from robustnets.evaluation.request import USUAL_EPS
 from robustnets.evaluation.verdict import Verdict
 from robustnets.quantities import format_eps
 from robustnets.reports.curves import Sweep
@@ -18,6 +19,7 @@ from robustnets.reports.wording import in_words
 FAILED, PASSED, DONE, NOT_RUN, UNKNOWN, NO_NEED = "failed", "passed", "done", "not run", "unknown", "no need"
 _ORDER = (FAILED, PASSED, DONE, UNKNOWN, NOT_RUN, NO_NEED)
 _MATTERS = 0.01  # accuracy, as in the evaluator's own checks
+_TELLING = 0.5  # of the usual eps: across less, accuracy on a few hundred images may well stay as it is
 _SINGLE_STEP = ("fgsm", "ffgsm")
 _NEEDS_GRADIENTS = "It needs a white-box attack with gradients, at an eps above 0."
 
@@ -138,7 +140,13 @@ def _along_eps(verdict: Verdict, points: dict[float, Estimate]) -> Iterator[Item
     evidence = ", ".join(f"{found.value:.1%} at {format_eps(eps)}" for eps, found in points.items()) + "."
     rises = any(_is_above(after, before, verdict) for before, after in pairwise(points.values()))
     is_gone = last.value <= _MATTERS
-    yield Item(falls, PASSED if not rises and (last.value < first.value or is_gone) else FAILED, evidence)
+    least, *_, most = points
+    if not rises and (last.value < first.value or is_gone):
+        yield Item(falls, PASSED, evidence)
+    elif rises or most - least >= _TELLING * USUAL_EPS[verdict.norm]:
+        yield Item(falls, FAILED, evidence)
+    else:
+        yield Item(falls, NOT_RUN, f"{evidence} These lie too close to tell; add a larger eps to attack.curve.")
     ends = f"It ends at {last.value:.1%}."
     yield Item(reaches, DONE, ends) if is_gone else Item(reaches, NOT_RUN, f"{ends} Add a larger eps to attack.curve.")
 

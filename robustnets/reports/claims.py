@@ -4,6 +4,7 @@ Each claim gets a quarter of a 5% risk of error, and shares that evenly among th
 (Bonferroni). So with 95% confidence every interval holds at once, and with them all four conclusions.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ from robustnets.evaluation.estimates import Estimate, paired_difference
 from robustnets.quantities import format_eps
 from robustnets.reports.growth import MEASURES, change, trained, typical
 from robustnets.reports.naming import is_trusted, redraws_only, served
+from robustnets.reports.phrases import span
 from robustnets.reports.results import Result
 from robustnets.reports.studies import Study, grouped, told_apart
 
@@ -53,7 +55,11 @@ def _grows(studies: Sequence[Study]) -> Claim:
     def width(study: Study) -> float:
         return study.origin.get("model.width", 1)
 
-    families = [sorted(group, key=width) for group in grouped(trained(studies), all_but_width).values() if group[1:]]
+    def has_bootstrap(study: Study) -> bool:
+        return any(result.held["status"] == "ok" for result in study.kinds.get("bootstrap", []))
+
+    alike = grouped(filter(has_bootstrap, trained(studies)), all_but_width)  # another kind would be a second change
+    families = [sorted(group, key=width) for group in alike.values() if group[1:]]
     tested = []
     for family in families:
         for measure, title in MEASURES.items():
@@ -66,7 +72,7 @@ def _grows(studies: Sequence[Study]) -> Claim:
     findings = [holds for holds, _, _ in tested]
     changes = "; ".join(f"the {words}" for _, words, _ in tested)
     evidence = [f"The {words} ({_FINDINGS[holds]}): {course}." for holds, words, course in tested]
-    needs = "It needs two widths of one model, trained alike."
+    needs = "It needs bootstrap replicates at two widths of one model, trained alike."
     return Claim(
         "The bootstrap distributions of weights change as the model grows.",
         "Between the narrowest and the widest network of one family, with the same data and recipe, the median layer's "
@@ -86,20 +92,23 @@ def _close(studies: Sequence[Study]) -> Claim:
     ]
     findings: list[Finding] = []
     evidence = []
+    ends: list[float] = []
     for study, comparison in compared:
         level = 1 - RISK / len(compared)
         low, high = comparison.ratio_interval(level)
+        ends += low, high
         findings.append(True if high < MOST_RATIO else False if low > MOST_RATIO else None)
         evidence.append(f"{study.title}: {comparison.ratio_text(level)} times as far ({_FINDINGS[findings[-1]]}).")
     needs = "It needs this version's `robustnets fit`, on at least two bootstrap and two seed replicates."
-    ratios = _span([comparison.ratio or 0 for _, comparison in compared], "{:.2f}")
+    ratios = span([comparison.ratio or 0 for _, comparison in compared], "{:.2f}")
+    within = f" (interval{'s all within' * (len(compared) > 1)} {span(ends, '{:.2f}')})" * (math.inf not in ends)
     return Claim(
         "They are very close to those from training with different seeds.",
         f"In every model, a bootstrap replicate's laws are surely less than {MOST_RATIO:g} times as far from a seed "
         "replicate's as another seed replicate's are. It fails if they are surely further in any model.",
         _in_every_case(findings),
         evidence or [needs],
-        f"Bootstrap laws lie {ratios} times as far from seed laws as seed laws lie from each other."
+        f"Bootstrap laws lie {ratios} times as far from seed laws as seed laws lie from each other{within}."
         if compared
         else needs,
     )
@@ -116,8 +125,8 @@ def _loses_target(studies: Sequence[Study]) -> Claim:
         return True if lead.low > 0 else False if lead.high < 0 else None, words
 
     def finding(results: Sequence[Result]) -> str:
-        defended = _span([100 * result.verdict.robust.value for result in results], "{:.1f}%")
-        base = _span([100 * result.verdict.base_estimates["robust"].value for result in results], "{:.1f}%")
+        defended = span([100 * result.verdict.robust.value for result in results], "{:.1f}%")
+        base = span([100 * result.verdict.base_estimates["robust"].value for result in results], "{:.1f}%")
         return f"Adaptive attacks leave the ensembles {defended} of their answers right, and their bases {base}."
 
     return _in_every_ball(
@@ -142,8 +151,8 @@ def _resists(studies: Sequence[Study]) -> Claim:
         return (gain.low >= LEAST_GAIN and clean.low >= -CLEAN_BUDGET) or None, words
 
     def finding(results: Sequence[Result]) -> str:
-        robust = _span([100 * result.verdict.difference()["robust"].value for result in results], "{:+.1f}")
-        clean = _span([100 * found.value for result in results if (found := result.clean_change)], "{:+.1f}")
+        robust = span([100 * result.verdict.difference()["robust"].value for result in results], "{:+.1f}")
+        clean = span([100 * found.value for result in results if (found := result.clean_change)], "{:+.1f}")
         return f"Redrawing changes robust accuracy by {robust} points, and clean accuracy by {clean}."
 
     return _in_every_ball(
@@ -196,13 +205,8 @@ def _in_every_ball(
 def _tests_the_source(result: Result) -> bool:
     """Whether it sets the source's own defense against an attacker who adapts to it."""
     adapts = any((attack.source, attack.attack) == ("whitebox", "adaptive") for attack in result.verdict.attacks)
-    return adapts and result.verdict.undefended is not None and redraws_only(result)
+    return adapts and result.verdict.eps > 0 and result.verdict.undefended is not None and redraws_only(result)
 
 
 def _in_every_case(findings: Sequence[Finding]) -> str:
     return UNSUPPORTED if False in findings else SUPPORTED if findings and all(findings) else UNDECIDED
-
-
-def _span(values: Sequence[float], form: str) -> str:
-    """`1.0 to 2.0`, or just `1.0` if the least and the greatest read alike."""
-    return " to ".join(dict.fromkeys(form.format(end(values, default=0)) for end in (min, max)))

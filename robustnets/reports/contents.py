@@ -11,11 +11,12 @@ from robustnets.reports.findings import findings, of_the_source
 from robustnets.reports.growth import MEASURES, growth_table, trained
 from robustnets.reports.naming import is_trusted
 from robustnets.reports.page import Block, render
+from robustnets.reports.phrases import counted
 from robustnets.reports.replicates import replicate_blocks, training_blocks
 from robustnets.reports.results import of_kind
 from robustnets.reports.studies import Study
 from robustnets.reports.verdicts import verdict_blocks
-from robustnets.reports.wording import counted, with_file_names
+from robustnets.reports.wording import with_file_names
 
 _FEW_MODELS = 3  # more are counted and not named at the top, and their sections start closed
 _LAW_TERMS = {
@@ -35,7 +36,7 @@ def report_page(studies: Sequence[Study], blocks: Sequence[Block]) -> str:
 def report_blocks(studies: Sequence[Study], paper: Sequence[Block] = (), examples: bool = True) -> Iterator[Block]:
     """`paper` is the section with a paper's table. Without `examples`, no image of the data set is shown."""
     named = with_file_names(studies)
-    yield Block("What was found", 2, findings=findings(named))
+    yield Block("What was found", 2, findings=findings(studies))
     if ours := of_the_source(studies):
         yield Block(
             "The four claims",
@@ -44,7 +45,8 @@ def report_blocks(studies: Sequence[Study], paper: Sequence[Block] = (), example
             "Network” (Purdue, 2022). It trains many networks, fits a distribution (a law) to each layer's weights, "
             "and defends one network (the base) by redrawing some early weights for every image. Each such copy is a "
             "member of an ensemble. The architectures' "
-            "details, the recipes and the attacks are this study's own choices.",
+            "details, the recipes and the attacks are this study's own choices. The intervals in this section are "
+            "widened, so that all of them hold at once with 95% confidence.",
             claims(ours),
         )
     yield from paper

@@ -7,10 +7,11 @@ from robustnets.evaluation.verdict import Verdict
 from robustnets.quantities import format_eps
 from robustnets.reports.charts import GREY, Chart, Series
 from robustnets.reports.naming import is_trusted, unreliability
+from robustnets.reports.phrases import counted
 from robustnets.reports.results import Result
 from robustnets.reports.studies import Study, grouped
 from robustnets.reports.tables import Table
-from robustnets.reports.wording import NORMS, counted, in_words
+from robustnets.reports.wording import NORMS, in_words
 
 _MOST_CLASSES = 20  # whose names fit under a chart
 _LONGEST_NAME = 16

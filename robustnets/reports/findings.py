@@ -2,20 +2,23 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
-from robustnets.evaluation.estimates import Estimate
+from robustnets.evaluation.estimates import Estimate, paired_difference
 from robustnets.evaluation.request import USUAL_EPS
 from robustnets.reports.checklist import FAILED, NOT_RUN, PASSED, checklist
 from robustnets.reports.claims import SUPPORTED, UNDECIDED, UNSUPPORTED, claims
 from robustnets.reports.curves import Sweep
 from robustnets.reports.naming import is_trusted, unreliability
-from robustnets.reports.paper.entries import typed_eps
+from robustnets.reports.paper.entries import superseded, typed_eps
+from robustnets.reports.phrases import counted, listing, span
 from robustnets.reports.replicates import convergence_sentence, shortness
 from robustnets.reports.results import Result, of_kind
 from robustnets.reports.studies import Study, grouped
-from robustnets.reports.wording import ball_of, counted, in_words, is_defended, listing
+from robustnets.reports.wording import ball_of, in_words, is_defended, with_file_names
 
+_SHARE = "{:.1%}"
 _NO_VERDICT = "There is no verdict yet, so nothing here establishes robustness; “robustnets evaluate” gives one."
 
 
@@ -29,11 +32,10 @@ def of_the_source(studies: Sequence[Study]) -> list[Study]:
     return ours if has_widths or goes_further else []
 
 
-def concerns_the_source(studies: Sequence[Study]) -> bool:
-    return bool(of_the_source(studies))
-
-
 def findings(studies: Sequence[Study]) -> list[str]:
+    replaced = superseded([result for study in studies for result in study.verdicts])
+    kept = [replace(study, results=[one for one in study.results if one not in replaced]) for study in studies]
+    studies = with_file_names([study for study in kept if study.results])
     if not any(study.verdicts for study in studies):
         found = [_trained(studies), convergence_sentence(studies), _compared(studies), _fitted(studies)]
         found += [_stored(studies), "No groups of networks were compared."]
@@ -46,8 +48,8 @@ def findings(studies: Sequence[Study]) -> list[str]:
 
     every = [result for study in studies for result in study.headline_verdicts]
     current = [result for result in every if not result.record.outdated] or every
-    # A model that was attacked in several ways is as good as its worst verdict.
-    cases = grouped(current, lambda one: (names[one], _subject(one), one.verdict.norm, one.verdict.eps))
+    # A model that was attacked in several ways, or on more images, is as good as its worst verdict.
+    cases = grouped(current, lambda one: (_subject(one), one.verdict.norm, one.verdict.eps))
     worst = [min(case, key=lambda one: one.verdict.robust.value) for case in cases.values()]
     balls = grouped(worst, lambda one: (one.verdict.norm, one.verdict.eps))
     chosen = balls[max(balls, key=lambda ball: (ball[1] > 0, len(balls[ball]), ball in USUAL_EPS.items(), ball[1]))]
@@ -55,11 +57,13 @@ def findings(studies: Sequence[Study]) -> list[str]:
     leader = ([result for result in chosen if is_trusted(result)] or chosen)[-1]
     first = _headline(chosen, name) + _caveats(chosen, current) + "."
     second = _gain(chosen) or _along_eps(leader, worst, name) or _damage(leader, name(leader))
-    return [first, second, _claims(studies) if concerns_the_source(studies) else _checks(studies, current)]
+    return [first, second, _claims(studies) if of_the_source(studies) else _checks(studies, current)]
 
 
-def _subject(result: Result) -> str:
-    return result.record.inputs.get("model", result.path.name)
+def _subject(result: Result) -> Hashable:
+    """The weights, what runs them, and on which data."""
+    around = [(key, value) for key, value in result.settings.items() if key.startswith(("model.", "data."))]
+    return result.record.inputs.get("model", result.path.name), repr(sorted(around))
 
 
 def _percent(found: Estimate) -> str:
@@ -79,7 +83,7 @@ def _headline(ranked: Sequence[Result], name: Callable[[Result], str]) -> str:
             f"{attack}, {name(first)} is right on {_percent(verdict.robust)} of "
             f"{counted(len(verdict.clean.per_image), 'test image')}, against {verdict.clean.value:.1%} with no attack"
         )
-    clean = _span([result.verdict.clean.value for result in ranked])
+    clean = span([result.verdict.clean.value for result in ranked], _SHARE)
     low, high = _robust(last), _robust(first)
     if low != high and name(last) != name(first):
         low, high = f"{low} for {name(last)}", f"{high} for {name(first)}"
@@ -110,8 +114,10 @@ def _gain(chosen: Sequence[Result]) -> str | None:
         return None
     trusted = [result for result in defended if not unreliability(result.verdict)]
     best = max(trusted or defended, key=lambda result: result.verdict.difference()["robust"].value)
-    gain, clean = best.verdict.difference()["robust"], best.clean_change
-    assert clean
+    base, clean = best.verdict.undefended, best.clean_change
+    assert base and clean
+    # The best of many is also the luckiest, so they share the risk of error (Bonferroni).
+    gain = paired_difference(best.verdict.robust, base.robust, 1 - 0.05 / len(trusted or defended))
     who = "The defense" if len(defended) == 1 else f"The best of {len(defended)} defenses"
     who += " with a reliable verdict" * (0 < len(trusted) < len(defended)) + ", unreliably judged," * (not trusted)
     effect = "raises" if gain.low > 0 else "lowers" if gain.high < 0 else "makes no clear difference to"
@@ -188,7 +194,7 @@ def _trained(studies: Sequence[Study]) -> str | None:
         return f"{start}, and every training failed."
     failed = f"; {count - len(scores)} failed and {'is' if count - len(scores) == 1 else 'are'} left out"
     mean = f" ({statistics.mean(scores):.1%} on average)" * (len(trained) == 1 and len(set(scores)) > 1)
-    return f"{start}, with {_span(scores)} accuracy on clean test images{mean}{failed * (len(scores) < count)}."
+    return f"{start}, with {span(scores, _SHARE)} accuracy on clean test images{mean}{failed * (len(scores) < count)}."
 
 
 def _compared(studies: Sequence[Study]) -> str | None:
@@ -213,7 +219,3 @@ def _fitted(studies: Sequence[Study]) -> str | None:
 
 def _stored(studies: Sequence[Study]) -> str:
     return f"This report covers {counted(sum(len(study.results) for study in studies), 'stored result')}."
-
-
-def _span(shares: Sequence[float]) -> str:
-    return " to ".join(dict.fromkeys(f"{end(shares):.1%}" for end in (min, max)))

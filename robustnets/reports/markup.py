@@ -1,7 +1,10 @@
 """Users' text, made to stay text in LaTeX, Markdown and a spreadsheet."""
 
+import csv
+import io
 import re
 import unicodedata
+from collections.abc import Iterable
 
 _GREEK = {letter: unicodedata.name(letter).split()[-1].lower() for letter in "αβγδζηθικμνξπρστυχψω"}
 _GREEK |= {letter: unicodedata.name(letter).split()[-1].title() for letter in "ΓΔΘΞΠΣΦΨΩ"}
@@ -43,9 +46,14 @@ def markdown_text(text: str) -> str:
     return re.sub(r"[\\`*<>|&~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[:]", r"\\\g<0>", _one_line(text))
 
 
-def spreadsheet_text(text: str) -> str:
-    """A spreadsheet would run text that starts like a formula."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+def csv_text(lines: Iterable[Iterable[object]]) -> str:
+    """Text that starts like a formula gets an apostrophe, as a spreadsheet would run it."""
+
+    def guarded(value: object) -> object:
+        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+    csv.writer(text := io.StringIO()).writerows(map(guarded, line) for line in lines)
+    return text.getvalue()
 
 
 def _one_line(text: str) -> str:

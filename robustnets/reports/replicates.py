@@ -7,9 +7,10 @@ from robustnets.reports import tables
 from robustnets.reports.cells import Cell
 from robustnets.reports.charts import GREY, Chart, Series
 from robustnets.reports.page import Block
+from robustnets.reports.phrases import counted
 from robustnets.reports.results import Result
 from robustnets.reports.studies import Study
-from robustnets.reports.wording import counted, with_file_names
+from robustnets.reports.wording import with_file_names
 from robustnets.training import convergence
 
 _KINDS = {

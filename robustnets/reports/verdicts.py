@@ -12,7 +12,8 @@ from robustnets.reports.cells import Cell, cell_of, heading_of
 from robustnets.reports.curves import Sweep, class_name, class_table, verdict_charts
 from robustnets.reports.naming import describe_base, unreliability
 from robustnets.reports.page import Block, Picture
-from robustnets.reports.paper.entries import typed_eps
+from robustnets.reports.paper.entries import superseded, typed_eps
+from robustnets.reports.phrases import counted, listing
 from robustnets.reports.results import Result
 from robustnets.reports.studies import Study
 from robustnets.reports.wording import (
@@ -21,10 +22,8 @@ from robustnets.reports.wording import (
     TERMS,
     ball_of,
     capital,
-    counted,
     in_words,
     is_defended,
-    listing,
     verdict_labels,
     with_file_names,
 )
@@ -42,7 +41,8 @@ def verdict_blocks(studies: Sequence[Study], examples: bool) -> Iterator[Block]:
     if not (labels := verdict_labels(named)):
         return
     anchors = {result: f"verdict-{number}" for number, result in enumerate(labels, 1)}
-    rows = [_overview_row(result, label, anchors[result]) for result, label in labels.items()]
+    replaced = superseded(list(labels))
+    rows = [_overview_row(result, label, anchors[result], result in replaced) for result, label in labels.items()]
     chart = figures.sweep_chart(named)
     yield Block(
         "Accuracy under attack",
@@ -89,7 +89,7 @@ def verdict_blocks(studies: Sequence[Study], examples: bool) -> Iterator[Block]:
     yield from (replace(block, level=block.level + 1) for one in labels if one is not opened for block in panel(one))
 
 
-def _overview_row(result: Result, label: Mapping[str, str], anchor: str) -> dict[str, Any]:
+def _overview_row(result: Result, label: Mapping[str, str], anchor: str, is_replaced: bool) -> dict[str, Any]:
     verdict = result.verdict
     defense = (
         label["defense"]
@@ -97,6 +97,7 @@ def _overview_row(result: Result, label: Mapping[str, str], anchor: str) -> dict
         else "no defense" * ("checkpoint" not in result.settings)
     )
     notes = [
+        "since replaced" * is_replaced,
         "unreliable" * bool(unreliability(verdict)),
         "no white-box attack" * ("whitebox" not in verdict.estimates),
         counted(len(verdict.warnings), "warning") * bool(verdict.warnings),

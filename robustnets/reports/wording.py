@@ -1,12 +1,13 @@
 """The page's words for settings, threats and models."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PureWindowsPath
 
 from robustnets.reports.naming import describe_defense
 from robustnets.reports.paper.entries import file_of, typed_eps
+from robustnets.reports.paper.rows import differences_in_words
 from robustnets.reports.results import Result
 from robustnets.reports.studies import Study, grouped, shown, swept, told_apart
 
@@ -58,16 +59,6 @@ def capital(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def listing(items: Iterable[str]) -> str:
-    """`a, b and c`."""
-    *others, last = items
-    return f"{', '.join(others)} and {last}" if others else last
-
-
 def ball_of(result: Result) -> str:
     return f"{NORMS[result.verdict.norm]} eps {typed_eps(result)}"
 
@@ -84,9 +75,11 @@ def with_file_names(studies: Sequence[Study]) -> list[Study]:
     while len({path.parts[-length:] for path in distinct}) < len({path.parts for path in distinct}):
         length += 1
     names = {study: "/".join(path.parts[-length:]) for study, path in paths.items()}
-    alike = grouped(names, names.__getitem__)
-    for study, name in names.items():
-        names[study] = name if len(alike[name]) == 1 else f"{name}: {study.title}"
+    for name, alike in grouped(names, names.__getitem__).items():
+        facts = [{"images": max(len(one.verdict.clean.per_image) for one in study.verdicts)} for study in alike]
+        facts = [dict(study.origin) | own for study, own in zip(alike, facts, strict=True)]
+        for study, words in zip(alike, differences_in_words(facts), strict=True):
+            names[study] = name + _without_keys(", ".join(["", *words]))
     return [replace(study, title=names.get(study) or _without_keys(study.title)) for study in studies]
 
 

@@ -1,13 +1,11 @@
 """Writing the report, and its tables and figures as files of their own."""
 
-import csv
-import io
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from robustnets.reports.contents import report_blocks, report_page
-from robustnets.reports.markup import latex_row, latex_text, spreadsheet_text
+from robustnets.reports.markup import csv_text, latex_row, latex_text
 from robustnets.reports.page import Block
 from robustnets.reports.paper.blocks import paper_blocks
 from robustnets.reports.paper.entries import stored_entries
@@ -56,18 +54,9 @@ def write_report(
 
 
 def to_csv(table: Table) -> str:
-    rows = [
-        {
-            spreadsheet_text(key): spreadsheet_text(value) if isinstance(value, str) else value
-            for key, value in row.items()
-        }
-        for row in as_numbers(table)
-    ]
-    text = io.StringIO()
-    writer = csv.DictWriter(text, columns_of(rows), extrasaction="ignore")
-    writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue()
+    rows = as_numbers(table)
+    columns = columns_of(rows)
+    return csv_text([columns, *(map(row.get, columns) for row in rows)])
 
 
 def to_latex(table: Table) -> str:

@@ -27,10 +27,17 @@ def find_checkpoints(patterns: object) -> list[Path]:
         path = Path(str(pattern)).expanduser()
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         files = [file for match in matches for file in checkpoints_at(match)]
+        files = files or [file for match in matches for file in _checkpoints_below(match)]
         if not files:
             raise InputError(f"no checkpoint at {path}")
         found += files
     return list(dict.fromkeys(found))
+
+
+def _checkpoints_below(folder: Path) -> list[Path]:
+    """A folder with no checkpoint of its own stands for its subfolders, as in ckpts/pgd/seed0/best.pt."""
+    below = glob.glob(f"{glob.escape(str(folder))}/**/", recursive=True)  # noqa: PTH207  it skips hidden folders
+    return [file for one in sorted(map(Path, below)) for file in checkpoints_at(one)]
 
 
 def checkpoints_of_run(pattern: Path) -> list[Path]:

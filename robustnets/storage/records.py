@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -74,6 +74,17 @@ def content_hash(plain: object, tensors: Mapping[str, Tensor] | None = None) -> 
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
         digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def digest_of(record: Record | None, tensors: Mapping[str, Tensor]) -> str:
+    """Of a checkpoint as it was read: one of ours, with its record, or a user's."""
+    return record.digest if record else content_hash(None, tensors)
+
+
+def checkpoint_name(digests: Sequence[str], key: str | None) -> str:
+    """What a result's settings call the user's files behind it, and the network that `key` chose in them."""
+    name = content_hash(list(digests))[:8]
+    return name if key is None else f"{name} {key}"
 
 
 def write_record(path: Path, record: Record, tensors: Mapping[str, Tensor] | None = None) -> None:

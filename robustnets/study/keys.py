@@ -6,7 +6,7 @@ from typing import Any, cast
 from robustnets.data.dataset import Split
 from robustnets.quantities import Checked, format_eps
 from robustnets.storage.checkpoints import read_checkpoint
-from robustnets.storage.records import REVISIONS, Record, content_hash
+from robustnets.storage.records import REVISIONS, Record, content_hash, digest_of
 from robustnets.study.fingerprint import TRIALS, described
 from robustnets.training.recipes import Recipe
 
@@ -65,8 +65,7 @@ def _contents(recipe: Recipe) -> dict[str, str | None]:
     """Hashes of the weights and images that a recipe names. `Workspace.recipe` has read those images."""
     hashes = {}
     if recipe.start:
-        record, tensors = read_checkpoint(recipe.start, recipe.start_key)
-        hashes["start"] = record.digest if record else content_hash(None, tensors)
+        hashes["start"] = digest_of(*read_checkpoint(recipe.start, recipe.start_key))
     if recipe.extra_data is not None:
         hashes["extra_data"] = cast(Split, recipe.extra_data).digest
     return {"start_key": None} | {name: digest[:KEY_LENGTH] for name, digest in hashes.items()}

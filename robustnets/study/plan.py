@@ -11,7 +11,7 @@ from robustnets.defense.ensemble import RandomEnsemble
 from robustnets.distribution.laws import Laws
 from robustnets.errors import InputError
 from robustnets.storage.checkpoints import read_checkpoint
-from robustnets.storage.records import content_hash
+from robustnets.storage.records import checkpoint_name
 from robustnets.study.defenses import committee_step, ensemble_step, retraining_step, tuning_step
 from robustnets.study.files import for_each_file
 from robustnets.study.keys import keyed
@@ -192,5 +192,4 @@ class _Planner:
         if self.space.job.own_model is not None:  # laws depend on the tensors alone, and need no data to run it on
             lineage["model"] = self.space.model_settings(files[0].load, run=self.space.job.verb != "fit")
         lineage.setdefault("model", {"name": "checkpoint"})
-        name = content_hash([file.digest for file in files])[:8]
-        return lineage | {"checkpoint": name if key is None else f"{name} {key}"}
+        return lineage | {"checkpoint": checkpoint_name([file.digest for file in files], key)}

@@ -1,6 +1,5 @@
 """The settings that the verbs share, checked without importing torch. Each group is declared beside its owner."""
 
-import glob
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -14,7 +13,7 @@ from robustnets.evaluation.request import DEFAULT_ATTACKS, Request, listed
 from robustnets.models.settings import ModelSettings
 from robustnets.quantities import Checked, Count, Number, Precision, Share, Whole, format_eps, parse_number
 from robustnets.reports.paper.settings import TableSettings
-from robustnets.storage.locating import checkpoints_at, find_checkpoints
+from robustnets.storage.locating import find_checkpoints
 from robustnets.study.balls import paired
 from robustnets.training.logs import LoggerSettings
 from robustnets.training.recipes import Recipe
@@ -37,10 +36,6 @@ def _files(value: object) -> list[Path]:
 
 
 def _checkpoint(value: object) -> list[Path] | str:
-    """A folder with no checkpoint of its own stands for its subfolders, as in ckpts/pgd/seed0/best.pt."""
-    if isinstance(value, str | Path) and value and (folder := _as_path(value)).is_dir() and not checkpoints_at(folder):
-        below = glob.glob(f"{glob.escape(str(folder))}/**/", recursive=True)  # noqa: PTH207  it skips hidden folders
-        value = [one for one in sorted(map(Path, below)) if checkpoints_at(one)] or value
     return BUILT_IN if value == BUILT_IN else _files(value)
 
 

@@ -25,7 +25,7 @@ from robustnets.models.layers import Normalized
 from robustnets.outputs import tensors_in
 from robustnets.seeds import all_seeded
 from robustnets.storage.checkpoints import key_if_held, read_checkpoint
-from robustnets.storage.records import content_hash
+from robustnets.storage.records import content_hash, digest_of
 from robustnets.study.fingerprint import answers, described, name_of
 from robustnets.study.job import Job
 from robustnets.study.keys import keyed
@@ -104,8 +104,7 @@ class Workspace:
     def given(self, path: Path, strict: bool = False) -> Given[nn.Module]:
         """A user's file. Unless `strict`, it need not hold `checkpoint_key`."""
         key = self.settings.checkpoint_key if strict else key_if_held(path, self.settings.checkpoint_key)
-        record, tensors = read_checkpoint(path, key)
-        return Given(record.digest if record else content_hash(None, tensors), lambda: self.load(path, key), path)
+        return Given(digest_of(*read_checkpoint(path, key)), lambda: self.load(path, key), path)
 
     @property
     def model_name(self) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from robustnets.evaluation.estimates import Estimate, estimate_accuracy
 from robustnets.reports.paper.entries import Entry
-from robustnets.reports.paper.rows import Row, told_apart
+from robustnets.reports.paper.rows import Row, differences_in_words
 from robustnets.reports.studies import grouped
 
 NORMS = {"linf": "ℓ∞", "l2": "ℓ₂"}
@@ -56,7 +56,7 @@ def columns_of(entries: Sequence[Entry]) -> dict[Entry, Column]:
     """Each entry's column, with the columns in order: by attack, L-infinity before L2, and by radius."""
     attacks = list(grouped(entries, lambda entry: repr(sorted(entry.attack.items()))).values())
     columns: dict[Entry, Column] = {}
-    for own, words in zip(attacks, told_apart([own[0].attack for own in attacks]), strict=True):
+    for own, words in zip(attacks, differences_in_words([own[0].attack for own in attacks]), strict=True):
         balls = grouped(own, lambda entry: entry.ball)
         for norm, eps in sorted(balls, key=lambda ball: (ball[0] != "linf", ball[1])):
             columns |= dict.fromkeys(balls[norm, eps], Column(norm, balls[norm, eps][-1].eps, ", ".join(words)))

@@ -1,14 +1,19 @@
 """What a table is made of: verdicts, each with the file that it judged and its eps as it was typed."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from robustnets.errors import InputError
 from robustnets.evaluation.request import THREATS
 from robustnets.quantities import format_eps
 from robustnets.reports.results import Result, of_kind
+from robustnets.reports.studies import grouped
+from robustnets.storage.checkpoints import read_checkpoint
+from robustnets.storage.records import checkpoint_name, digest_of
 
 _OF_A_SEED = ("seed", "defense.base")
 _OF_THE_ATTACK = ("names", "method", "steps", "queries", "draws", "threats", "seed")
@@ -30,6 +35,8 @@ class Entry:
     load: Callable[[], Result]
     name: str | None = None
     """Of its row, if it came with one."""
+    is_stale: bool = False
+    """Whether its file now holds other weights, which have no verdict."""
 
     @cached_property
     def result(self) -> Result:
@@ -44,16 +51,21 @@ class Entry:
             if key in _OF_THE_MODEL or not (key.startswith("attack.") or key in _OF_A_SEED)
         }
         if "checkpoint" in own:  # its hash and its model's fingerprint are those of one seed's weights
-            own["checkpoint_key"] = own["checkpoint"].partition(" ")[2] or None
+            own["checkpoint_key"] = self.key
             own.pop("model.code", None)
             if self.file or self.name:
                 del own["checkpoint"]
-        return own
+        return {key: own[key] for key in sorted(own) if own[key] is not None}
+
+    @property
+    def key(self) -> str | None:
+        """Which of its file's networks it is."""
+        return self.settings.get("checkpoint", "").partition(" ")[2] or None
 
     @property
     def network(self) -> Hashable:
-        """Which of a model's seeds it is."""
-        return self.file or tuple(self.settings.get(key) for key in ("checkpoint", *_OF_A_SEED))
+        """Which of a model's seeds it is. Copies of a file are one."""
+        return self.settings.get("checkpoint") or tuple(map(self.settings.get, _OF_A_SEED))
 
     @property
     def ball(self) -> tuple[str, float]:
@@ -84,7 +96,8 @@ def typed_eps(result: Result) -> str:
 
 
 def stored_entries(results: Sequence[Result]) -> list[Entry]:
-    """The verdicts among `results`. Of a file that was replaced or a network that was trained anew, only the newest."""
+    """The verdicts among `results`. Of a file that was replaced, code that was edited or a network that was trained
+    anew, only those on the newest."""
     verdicts = sorted(of_kind(results, "verdict"), key=lambda result: result.record.revision)
     files = {result.settings["checkpoint"]: file for result in verdicts if (file := file_of(result))}
 
@@ -94,11 +107,43 @@ def stored_entries(results: Sequence[Result]) -> list[Entry]:
         return Entry(settings, file, typed_eps(result), verdict.images_digest, lambda: result)
 
     def slot(one: Entry) -> Hashable:
-        return one.network, repr(one.model), one.images
+        return one.file, one.network, repr(one.model), one.images
 
     def version(one: Entry) -> Hashable:
         return one.result.record.inputs.get("model"), one.settings.get("model.code")
 
-    entries = list(map(entry, verdicts))
+    entries = _on_todays_files(list(map(entry, verdicts)))
     newest = {slot(one): version(one) for one in entries}
     return [one for one in entries if version(one) == newest[slot(one)]]
+
+
+def superseded(results: Sequence[Result]) -> set[Result]:
+    """The verdicts on a user's file whose weights or code have since been replaced, and judged again."""
+    in_order = sorted(of_kind(results, "verdict"), key=lambda result: result.record.context.get("finished", ""))
+    return set(filter(file_of, in_order)) - {entry.result for entry in stored_entries(in_order)}
+
+
+def _on_todays_files(entries: Sequence[Entry]) -> list[Entry]:
+    """A verdict is reused under any path, so a file may now hold weights that were judged earlier, or elsewhere."""
+    by_network = grouped(entries, lambda one: one.network)
+    kept = [one for one in entries if not one.file]
+    for (file, key), own in grouped((one for one in entries if one.file), lambda one: (one.file, one.key)).items():
+        judged = own[-1]
+        today = _held_today(Path(str(file)), key, judged.result) or judged.network
+        if today == judged.network or today not in by_network:
+            kept += [replace(one, is_stale=today != one.network) for one in own if one.network == judged.network]
+        else:
+            kept += [replace(one, file=file) for one in by_network[today]]
+    places = {one.result: place for place, one in enumerate(entries)}
+    return sorted(kept, key=lambda one: places[one.result])
+
+
+def _held_today(file: Path, key: str | None, verdict: Result) -> str | None:
+    """Only a file that was touched since its verdict is read."""
+    try:
+        touched = datetime.fromtimestamp(file.stat().st_ctime, UTC).isoformat()
+        if touched > verdict.record.context.get("finished", ""):
+            return checkpoint_name([digest_of(*read_checkpoint(file, key))], key)
+    except (OSError, InputError):  # a verdict outlives its file
+        pass
+    return None

@@ -13,6 +13,7 @@ from robustnets.reports.markup import latex_text, markdown_text
 from robustnets.reports.paper.cells import NORMS, Cell, Column
 from robustnets.reports.paper.entries import Entry
 from robustnets.reports.paper.references import ATTACK_PAPERS, DATA_PAPERS, PAPERS
+from robustnets.reports.phrases import listing, span
 from robustnets.reports.studies import grouped
 
 _CITED = "\0"  # on both sides of a citation's keys; no path or name can hold it
@@ -67,14 +68,15 @@ class Methods:
 def methods_of(cells: Sequence[tuple[Column, Cell]], baseline: str | None, intervals: bool) -> Methods:
     """`cells` are those under attack."""
     entries = [entry for _, cell in cells for entry in cell.entries]
+    attacked = [entry for entry in entries if entry.result.verdict.eps]
     balls = [
-        f"{NORMS[norm]} perturbations of radius {in_words(column.eps for column in columns)}"
+        f"{NORMS[norm]} perturbations of radius {listing(column.eps for column in columns)}"
         for norm, columns in grouped((column for column, _ in cells), lambda column: column.norm).items()
     ]
     sentences = [
         f"We report accuracy on {images_of(entries, cite=True)}, with pixel values in [0, 1], clean and under "
         f"{', and under '.join(balls)}.",
-        *_attacks(entries),
+        *_attacks(attacked),
         *_scoring(entries),
         *_checks(entries),
         *_statistics([cell for _, cell in cells], baseline, intervals),
@@ -91,11 +93,6 @@ def images_of(entries: Sequence[Entry], cite: bool = False) -> str:
     return f"{which} test images of {title}" + (_cite(paper) if cite and paper else "")
 
 
-def in_words(items: Iterable[str]) -> str:
-    *others, last = dict.fromkeys(items)
-    return f"{', '.join(others)} and {last}" if others else last
-
-
 def _attacks(entries: Sequence[Entry]) -> Iterator[str]:
     """Those that ran, which include any that a failed check added."""
     told: set[str] = set()
@@ -107,7 +104,7 @@ def _attacks(entries: Sequence[Entry]) -> Iterator[str]:
             words = name if name + details in told else name + details
             told.add(name + details)
             if alike[0][1].attack.startswith("adaptive") and any(run.gradients for _, run in alike):
-                spent = _span(run.gradients / len(run.accuracy.per_image) for _, run in alike)
+                spent = span(run.gradients / len(run.accuracy.per_image) for _, run in alike)
                 words += f", at a mean cost of {spent} gradients per image"
             phrases.append(words + _among({entry for entry, _ in alike}, entries))
         if phrases:
@@ -154,15 +151,15 @@ def _scoring(entries: Sequence[Entry]) -> Iterator[str]:
         "are upper bounds on robust accuracy."
     )
     if random := [entry for entry in entries if entry.result.verdict.random]:
-        averaged = any(
-            run.source == "whitebox" and run.gradients for one in random for run in one.result.verdict.attacks
-        )
+        averaged = any(map(_followed_gradients, random))
         yield (
             f"Where the model is random{_among(random, entries)}, "
             + f"we used expectation over transformation{_cite('athalye2018synthesizing')}, and " * averaged
             + "the worst point was chosen on one set of draws and scored on "
-            f"{_span(entry.result.verdict.draws for entry in random)} others."
+            f"{span(entry.result.verdict.draws for entry in random)} others."
         )
+    if rejecting := [entry for entry in entries if entry.result.verdict.evading]:
+        yield f"Where the model may reject an input{_among(rejecting, entries)}, a rejection counts as an error."
     if others := [entry for entry in entries if entry.result.verdict.approximation not in (None, OWN, MEMBER)]:
         yield (
             f"The most effective gradients came from a differentiable stand-in{_cite('athalye2018obfuscated')}"
@@ -171,15 +168,17 @@ def _scoring(entries: Sequence[Entry]) -> Iterator[str]:
 
 
 def _checks(entries: Sequence[Entry]) -> Iterator[str]:
-    def was_checked(entry: Entry) -> bool:
-        return any(run.source == "whitebox" and run.gradients for run in entry.result.verdict.attacks)
-
+    verdicts = {entry: entry.result.verdict for entry in entries}
     failed = [entry for entry in entries if entry.result.verdict.warnings]
-    if checked := list(filter(was_checked, entries)):
+    if checked := list(filter(_followed_gradients, entries)):
+        # FGSM and AutoAttack have no such check, nor has an attack that left no image standing.
+        ended = [entry for entry, one in verdicts.items() if "converged" in one.checks or one.remaining is not None]
         yield (
-            f"We checked{_among(checked, entries)} for masked gradients and attacks that had not converged"
+            f"We checked for masked gradients{_among(checked, entries)}"
+            + f" and for attacks that had not converged{_among(ended, entries)}" * bool(ended)
             + _cite("athalye2018obfuscated", "carlini2019evaluating")
-            + ("." if failed else ", and no check failed.")
+            + ", and no check failed" * (not failed and all(all(one.checks.values()) for one in verdicts.values()))
+            + "."
         )
     if failed:
         yield f"A check failed in {len(failed)} of the {len(entries)} evaluations, which the table marks."
@@ -192,7 +191,7 @@ def _checks(entries: Sequence[Entry]) -> Iterator[str]:
 def _statistics(cells: Sequence[Cell], baseline: str | None, intervals: bool) -> Iterator[str]:
     seeds = [len(cell.entries) for cell in cells if cell.spread is not None]
     if seeds:
-        yield f"A figure with ± is the mean and sample standard deviation over {_span(seeds)} seeds."
+        yield f"A figure with ± is the mean and sample standard deviation over {span(seeds)} seeds."
     is_mean = seeds or any(entry.result.verdict.random for cell in cells for entry in cell.entries)
     if intervals:
         yield (
@@ -210,21 +209,20 @@ def _statistics(cells: Sequence[Cell], baseline: str | None, intervals: bool) ->
 def _software(entries: Sequence[Entry]) -> str:
     def with_version(package: str) -> str:
         versions = sorted({str(found) for entry in entries if (found := entry.result.record.context.get(package))})
-        return f"{package} {in_words(versions)}" if versions else package
+        return f"{package} {listing(versions)}" if versions else package
 
     names = {run.attack for entry in entries for run in entry.result.verdict.attacks}
     borrowed = f", with attacks from {with_version('torchattacks')}{_cite('kim2020torchattacks')}"
     return f"We used {with_version('robustnets')}{borrowed * bool(names & {*ATTACK_PAPERS, 'autoattack'})}."
 
 
+def _followed_gradients(entry: Entry) -> bool:
+    return any(run.source == "whitebox" and run.gradients for run in entry.result.verdict.attacks)
+
+
 def _among(some: Iterable[Entry], entries: Sequence[Entry]) -> str:
     count = len(list(some))
     return f" (in {count} of the {len(entries)} evaluations)" * (count < len(entries))
-
-
-def _span(values: Iterable[float]) -> str:
-    rounded = sorted(map(round, values))
-    return " to ".join(dict.fromkeys([f"{rounded[0]:,}", f"{rounded[-1]:,}"]))
 
 
 def _cite(*keys: str) -> str:

@@ -9,8 +9,17 @@ _ENDING = re.compile(r"(-[0-9a-f]{12}(?=\.safetensors$))?(\.(safetensors|ckpt|pt
 """A file's endings; before those of ours, its key too."""
 _NUMBER = r"(?<![\d])(?<!\d\.)(\d+)(?!\d|\.\d)"
 """A whole number, and no part of a decimal one."""
-_PERHAPS_SEEDS = "s|run|rep|replicate|trial"
-"""`s10` may also be ten steps, so these words name seeds only if their numbers count up one by one."""
+_PERHAPS_SEEDS = ("s", "run", "rep", "replicate")
+"""`s10` may also be ten steps, so these words name seeds only if their numbers count up one by one.
+
+`trial` is not among them, as the trials of Optuna and Ray Tune differ in their hyperparameters.
+"""
+_OF_A_RUN = re.compile(
+    r"(?<![a-z])(version|epoch|iter|iteration|checkpoint|step(?==)|(val_)?(loss|acc|accuracy))[-_=]?\d+(\.\d+)?"
+    r"|\d{4}-\d\d-\d\d|\d\d-\d\d-\d\d|\d{8}[-_]\d{6}",
+    re.I,
+)
+"""What trainers put in a path by themselves: a count of runs, the time, the epoch that was kept and its score."""
 _SAYS_LITTLE = re.compile(r"(best|last|latest|final|models?|checkpoints?|ckpts?|weights|pytorch|[-_.])*")
 _SEPARATORS = "-_ ,."
 
@@ -35,10 +44,10 @@ def without_seeds(files: Sequence[str], seeds: str) -> dict[str, str]:
     if seeds == "number":
         bare = _without_last_number(whole)
     else:
-        bare = _without_word(whole, "seed" if seeds == "auto" else seeds)
+        bare = _without_seed(whole, "seed" if seeds == "auto" else seeds)
     if seeds == "auto":
         rest = {file: path for file, path in whole.items() if bare[file] == path}
-        for word in _PERHAPS_SEEDS.split("|"):
+        for word in _PERHAPS_SEEDS:
             own = relative(list(rest.values())).values()
             numbers = {int(number) for path in own for number in _after(word).findall(path)}
             if len(numbers) > 1 and max(numbers) - min(numbers) == len(numbers) - 1:
@@ -83,6 +92,18 @@ def _after(word: str) -> re.Pattern[str]:
 
 def _without_word(paths: dict[str, str], word: str) -> dict[str, str]:
     return {file: _closed_up(_after(word).sub("\0", path)) for file, path in paths.items()}
+
+
+def _without_seed(paths: dict[str, str], word: str) -> dict[str, str]:
+    """Each seed has a best epoch of its own, so that goes too; unless it tells two files of one seed apart."""
+
+    def tidied(path: str) -> str:
+        start = found.end() if (found := _after(word).search(path)) else len(path)
+        return path[:start] + _OF_A_RUN.sub("\0", path[start:])
+
+    tidy = {file: tidied(path) for file, path in paths.items()}
+    choices = [paths, tidy] if len(set(tidy.values())) == len(tidy) else [paths]
+    return min((_without_word(choice, word) for choice in choices), key=lambda bare: len(set(bare.values())))
 
 
 def _without_last_number(paths: dict[str, str]) -> dict[str, str]:

@@ -153,7 +153,7 @@ PAPERS = {
         "Hongyang Zhang, Yaodong Yu, Jiantao Jiao, Eric P. Xing, Laurent El~Ghaoui, Michael I. Jordan",
         "Theoretically Principled Trade-off between Robustness and Accuracy", 2019, "1901.08573", _ICML),
     "zimmermann2019comment": Paper(
-        "Roland S. Zimmermann",
+        "R. Zimmermann",
         "Comment on ``Adv-BNN: Improved Adversarial Defense through Robust Bayesian Neural Network''",
         2019, "1907.00895"),
 }

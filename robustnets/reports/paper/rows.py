@@ -10,6 +10,7 @@ from robustnets.errors import InputError
 from robustnets.reports.paper.entries import Entry
 from robustnets.reports.paper.paths import differ_in_a_number, relative, short_names, without_seeds
 from robustnets.reports.paper.settings import TableSettings
+from robustnets.reports.phrases import listing
 from robustnets.reports.studies import differing, grouped, shown
 
 
@@ -35,8 +36,9 @@ def rows_of(entries: Sequence[Entry], settings: TableSettings) -> list[Row]:
     if isinstance(settings.names, list):
         rows = _named_in_order(rows, settings.names)
     elif settings.names:
-        given = {entry: name for word, name in settings.names.items() for entry in _meant(rows, word, "table.names")}
-        rows = _renamed(rows, given)
+        meant = [(_meant(rows, word, "table.names"), name) for word, name in settings.names.items()]
+        meant.sort(key=lambda pair: -len(pair[0]))  # pgd_awp* keeps its files from pgd*, in either order
+        rows = _renamed(rows, {entry: name for own, name in meant for entry in own})
     return rows
 
 
@@ -55,27 +57,29 @@ def notes_on(rows: Sequence[Row], settings: TableSettings) -> list[str]:
     paths = relative([file for row in rows for file in row.files])
     notes = []
     for row in rows:
-        if len(row.seeds) > 1:
-            which = ", ".join(paths[file] for file in row.files) or f"{len(row.seeds)} seeds"
+        copies = [list(dict.fromkeys(paths[one.file] for one in own if one.file)) for own in row.seeds.values()]
+        if len(copies) > 1:
+            which = ", ".join(own[0] for own in copies) if all(copies) else f"{len(copies)} seeds"
             notes.append(f"{row.name} is the mean of {which}.")
-            weights = [own[0].settings.get("checkpoint", seed) for seed, own in row.seeds.items()]
-            if len(set(weights)) < len(weights):
-                notes.append(f"Some files of {row.name} hold the same weights, so its spread is too small.")
         elif row.automatic and row.files:
             notes.append(f"{row.name} is {paths[row.files[0]]}.")
+        notes += [f"{listing(own)} hold the same weights, and count as one seed." for own in copies if own[1:]]
     single = [row.name for row in rows if len(row.files) == 1 and not row.automatic]
     if settings.seeds == "auto" and (alike := differ_in_a_number(single)):
         notes.append(
             f"{alike[0]} and {alike[1]} differ in a number that may not be a seed, so each has a row. "
-            "To average them, add table.seeds=number."
+            "If it is one, add table.seeds=number."
         )
-    return notes
+    changed = dict.fromkeys(entry.file for row in rows for entry in row.entries if entry.file and entry.is_stale)
+    return notes + [f"{paths[file]} has changed since it was judged; these are its old figures." for file in changed]
 
 
-def told_apart(facts: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+def differences_in_words(facts: Sequence[Mapping[str, Any]]) -> list[list[str]]:
     """For each, in words, as few of its settings as set it apart from the others."""
-    # Names first, such as the defense's; a fingerprint only if nothing else differs.
-    keys = sorted(differing(facts), key=lambda key: (not key.endswith(("name", "names")), key.endswith("code")))
+    # Names first, such as the defense's; a hash only if nothing else differs.
+    keys = sorted(
+        differing(facts), key=lambda key: (not key.endswith(("name", "names")), key.endswith(("code", "hash")))
+    )
     words: list[list[str]] = [[] for _ in facts]
     for key in keys:
         for alike in grouped(range(len(facts)), lambda place: tuple(words[place])).values():
@@ -111,7 +115,7 @@ def _automatic(entries: Sequence[Entry], seeds: str) -> list[Row]:
     rows = []
     for name, alike in grouped(entries, stem).items():
         models_of_it = list(grouped(alike, lambda entry: repr(sorted(entry.model.items()))).values())
-        further = told_apart([own[0].model for own in models_of_it])
+        further = differences_in_words([own[0].model for own in models_of_it])
         rows += [Row(", ".join([name, *words]), own) for own, words in zip(models_of_it, further, strict=True)]
     return rows
 
@@ -145,17 +149,23 @@ def _meant(rows: Sequence[Row], word: str, setting: str) -> list[Entry]:
     for named in ([row for row in rows if word == row.name], [row for row in rows if word in row.automatic]):
         if named:
             return [entry for row in named for entry in row.entries]
-    ends = (Path(word).expanduser().absolute().as_posix(), f"*/{Path(word).as_posix()}")
-
-    def fits(entry: Entry) -> bool:
-        path = Path(entry.file or "").as_posix()
-        return path == ends[0] or any(fnmatchcase(path, end + rest) for end in ends for rest in ("", "/*", ".[!0-9]*"))
-
-    found = {row.name: own for row in rows if (own := list(filter(fits, row.entries)))}
+    files = _matching([file for row in rows for file in row.files], word)
+    found = {row.name: own for row in rows if (own := [entry for entry in row.entries if entry.file in files])}
     if not found or (len(found) > 1 and not set(word) & set("*?[")):
         fault = f"fits the rows {', '.join(found)}; name one" if found else f"is no row; choose from {_listed(rows)}"
         raise InputError(f"{setting}: {word} {fault}")
     return [entry for own in found.values() for entry in own]
+
+
+def _matching(files: Sequence[str], word: str) -> list[str]:
+    """Below the folder that they share, if any match there: in pgd_paper/ckpts, `pgd*` does not mean every file."""
+    whole, ending = Path(word).expanduser().absolute().as_posix(), f"*/{Path(word).as_posix()}"
+
+    def fits(path: str, pattern: str) -> bool:
+        return path == pattern or any(fnmatchcase(path, pattern + rest) for rest in ("", "/*", ".[!0-9]*"))
+
+    below = [file for file, path in relative(files).items() if fits(f"/{path}", ending)]
+    return below or [file for file in files if any(fits(Path(file).as_posix(), one) for one in (whole, ending))]
 
 
 def _listed(rows: Sequence[Row]) -> str:

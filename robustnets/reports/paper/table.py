@@ -1,23 +1,22 @@
 """A paper's table, and its spellings: LaTeX, Markdown, CSV and a DataFrame."""
 
-import csv
-import io
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from robustnets.evaluation.estimates import Estimate, paired_difference
-from robustnets.reports.markup import latex_row, latex_text, markdown_text, spreadsheet_text
+from robustnets.reports.markup import csv_text, latex_row, latex_text, markdown_text
 from robustnets.reports.paper.cells import CLEAN, FAILED, UNRELIABLE, Cell, Column, cells_of, columns_of, problems_of
 from robustnets.reports.paper.entries import Entry
-from robustnets.reports.paper.methods import Methods, images_of, in_words, methods_of
+from robustnets.reports.paper.methods import Methods, images_of, methods_of
 from robustnets.reports.paper.paths import relative
 from robustnets.reports.paper.rows import Row, baseline_of, notes_on, rows_of
 from robustnets.reports.paper.settings import TableSettings
+from robustnets.reports.phrases import listing, span
 from robustnets.reports.studies import grouped
 from robustnets.storage.atomic import write_atomic
 
@@ -84,9 +83,9 @@ class PaperTable:
     def caption(self) -> str:
         """Which images were used, and what the signs in the table mean."""
         cells = [cell for own in self.cells.values() for cell in own.values()]
-        seeds = {len(cell.entries) for cell in cells}
+        seeds = [len(cell.entries) for cell in cells if cell.spread is not None]
         sentences = [f"Accuracy (%) on {images_of(list(self._column_of))}, clean and under attack at each radius."]
-        sentences += ["Mean ± standard deviation over seeds."] * (max(seeds) > 1)
+        sentences += [f"Mean ± standard deviation over {span(seeds)} seeds."] * bool(seeds)
         sentences += ["Brackets are 95% intervals over images."] * self.settings.intervals
         sentences += [f"{mark} {words}" for mark, words in _MARKS.items() if any(cell.mark == mark for cell in cells)]
         return " ".join(sentences)
@@ -106,7 +105,7 @@ class PaperTable:
                 for problem in problems_of(entry):
                     mark = UNRELIABLE if problem == entry.result.verdict.unreliable else FAILED
                     where.setdefault((f"{mark} {whose}", problem), []).append(column.key)
-        return [f"{whose} at {in_words(keys)}: {problem}" for (whose, problem), keys in where.items()]
+        return [f"{whose} at {listing(keys)}: {problem}" for (whose, problem), keys in where.items()]
 
     @property
     def frame(self) -> "pandas.DataFrame":
@@ -156,12 +155,8 @@ class PaperTable:
 
     def to_csv(self) -> str:
         """A row for each model. Accuracies are in [0, 1] and not rounded."""
-        rows, text = self._numbers(), io.StringIO()
-        lines = [list(rows[0]), *(row.values() for row in rows)]
-        csv.writer(text).writerows(
-            [spreadsheet_text(value) if isinstance(value, str) else value for value in line] for line in lines
-        )
-        return text.getvalue()
+        rows = self._numbers()
+        return csv_text([rows[0], *(row.values() for row in rows)])
 
     def save(self, stem: str | Path) -> list[Path]:
         """Write `stem.tex`, `.md` and `.csv`; the paragraph as `stem-methods.tex` and `.md`; and `stem.bib`."""
@@ -250,7 +245,7 @@ def paper_tables(entries: Sequence[Entry], settings: TableSettings) -> list[Pape
     rows = rows_of(entries, settings)
     baseline, tables = baseline_of(rows, settings), []
     for images in grouped(reversed(entries), lambda entry: entry.images):
-        own = [Row(row.name, [one for one in row.entries if one.images == images], row.automatic) for row in rows]
+        own = [replace(row, entries=[one for one in row.entries if one.images == images]) for row in rows]
         own = [row for row in own if row.entries]
         tables.append(PaperTable(own, baseline if baseline in [row.name for row in own] else None, settings))
     return tables
