@@ -93,7 +93,7 @@ class TestFindings:
             ("3.weight", lambda held: held.mul_(1e8), "exploded", (1, 1)),
             ("3.weight", lambda held: held.mul_(1e-20), "vanished", (1, 1)),
             ("0.weight", lambda held: held[:3].mul_(1e-6), "dead_filters", (3, 16)),
-            ("3.weight", lambda held: held[7].zero_(), "dead_filters", (1, 24)),
+            ("3.weight", lambda held: held[0].zero_(), "dead_filters", (1, 24)),
             ("3.weight", lambda held: held[1:].mul_(1e-9), "dead_filters", (23, 24)),
             ("3.weight", lambda held: held.zero_(), "dead_filters", (24, 24)),
             ("0.weight", lambda held: held[5:8].copy_(held[0]), "duplicate_filters", (3, 16)),
@@ -106,6 +106,7 @@ class TestFindings:
             ),
             ("3.weight", lambda held: held.fill_(1), "duplicate_filters", (23, 24)),
             ("1.running_var", lambda held: held[:4].fill_(1e-12), "collapsed_batch_norm", (4, 16)),
+            ("1.running_var", lambda held: held[:9].fill_(2e-6), "collapsed_batch_norm", (9, 16)),
             ("1.running_var", lambda held: held[0].fill_(-1), "collapsed_batch_norm", (1, 16)),
             ("1.weight", lambda held: held[:12].zero_(), "switched_off", (12, 16)),
         ],
@@ -132,6 +133,8 @@ class TestFindings:
             (made[0](torch.randn(6)).square().sum() + 0 * made[1].weight.sum()).backward()
             optimiser.step()
         assert kinds(states) == {"never_moved": {"2.weight": (1, 1)}, "only_rescaled": {"1.weight": (1, 1)}}
+        states[-1]["2.weight"] = states[-1]["2.weight"].half()  # which is no move
+        assert kinds(states)["never_moved"] == {"2.weight": (1, 1)}
         assert "All have identical weights." in rn.inspect(made, made, made).summary
 
 
@@ -178,6 +181,11 @@ class TestRuns:
         assert f"Left out: {file} is damaged" in repr(found)
         with pytest.raises(rn.InputError, match="is damaged"):
             rn.inspect(found.files, file)
+
+    def test_the_last_that_opens_keeps_its_spectra(self, tmp_path):
+        for epoch in range(9):
+            torch.save({"weight": torch.randn(2, 2)} if epoch < 8 else {}, tmp_path / f"{epoch}.pt")
+        assert [bool(one.spectra) for one in rn.inspect(tmp_path).checkpoints[-3:]] == [False, True, True]
 
     def test_the_command_shows_a_run(self, run, cli):
         printed = cli("inspect run --html run.html")

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, ValuesView
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -118,6 +118,8 @@ class _Run:
 
     checkpoints: list[Checkpoint] = field(default_factory=list)
     ends: list[StoredNetwork] = field(default_factory=list)
+    keeps_latest: bool = True
+    """Whether the latest checkpoint keeps its histograms and eigenvalues once another follows."""
     first_summaries: dict[str, Summary | None] = field(default_factory=dict)
     difference: list[Row] = field(default_factory=list)
     """Between the first two."""
@@ -152,7 +154,9 @@ class _Run:
         if len(self.checkpoints) == 1:
             names = self.ends[0].weights | network.weights
             self.difference = [_finite(differences.get(n) or _compared(n, self.ends[0], network)) for n in names]
-        plotted = plotted or not self.ends
+        if self.checkpoints and not self.keeps_latest:  # until now it might have been the last that opens
+            self.checkpoints[-1] = replace(self.checkpoints[-1], laws={}, spectra={})
+        self.keeps_latest = plotted or not self.ends
         self.ends = [*self.ends[:1], network]
         self.checkpoints.append(
             Checkpoint(
@@ -162,8 +166,8 @@ class _Run:
                 _without_bulk(network.record) if network.record else None,
                 rows,
                 findings.gathered(faults),
-                Laws(laws).to_stored()[0] if plotted else {},
-                found_spectra if plotted else {},
+                Laws(laws).to_stored()[0],
+                found_spectra,
             )
         )
 
@@ -222,7 +226,9 @@ def _summary(file: str, network: StoredNetwork) -> list[str]:
         made |= {key: record.context.get(key) for key in ("device", "torch", "finished")}
         details = ", ".join(f"{key}={shown(key, value)}" for key, value in made.items() if value is not None)
         kind = record.kind.replace("retrained", "retrained network")
-        lines.append(f"A {kind}{' of an older revision' * record.outdated}: {details}.")
+        if bagged := record.result.get("committee"):
+            kind = f"bagged model of {bagged} networks"
+        lines.append(f"A {kind}{' of an older revision' * record.outdated}{': ' * bool(details)}{details}.")
     return lines
 
 

@@ -1,18 +1,21 @@
-"""What looks wrong, in words. Each check goes by what a tensor holds, whatever its layer is called."""
+"""What looks wrong, in words. Each check goes by what a tensor holds, whatever the architecture."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from robustnets.reports.inspection.measures import MOST_FILTERS, Measured, Row
+from robustnets.reports.inspection.measures import MOST_FILTERS, ROUNDED, Measured, Row
 from robustnets.storage.contents import constant_role
 from robustnets.storage.weights import StoredNetwork
 
 _NAMED = 3  # tensors in a sentence, the worst first
 _HUGE = 1e5  # beyond float16's range, and a hundred times the largest weight that we have seen in a sound network
 _VANISHED = 1e-10
-_COLLAPSED = 1e-7  # a variance: a hundredth of the eps that BatchNorm adds to it
+_EPS = 1e-5  # that BatchNorm adds to a variance. Sound layers have a few variances below it, and never most
+_COLLAPSED = _EPS / 100
 _SWITCHED_OFF = 1e-6  # a scale that leaves nothing of its channel
+_EMBEDDING = re.compile(r"(?i)emb|wte|tok|word|vocab|shared|lookup|table")  # its shape is that of any linear layer
 _LEAST_TURN = 0.01  # of a tensor's change; with less across its direction, the change is a rescaling
 
 _WORDS = {
@@ -127,6 +130,8 @@ def _is_padding(name: str, row: Row, network: StoredNetwork) -> bool:
     """Whether the one dead row is an embedding's for padding: all zero, first, second or last, and with no bias."""
     if row["dead_filters"] != 1 or len(row["shape"]) != 2 or f"{name.removesuffix('weight')}bias" in network.weights:
         return False
+    if not _EMBEDDING.search(name):
+        return False
     return any(not network.weights[name].read(ends).any(1).all() for ends in (slice(2), slice(-1, None)))
 
 
@@ -145,7 +150,8 @@ def batch_norm_faults(network: StoredNetwork) -> Iterator[Fault]:
             trained |= scale is not None and len(scale.unique()) > 1
             continue
         trained = True
-        yield "collapsed_batch_norm", name, int((values < _COLLAPSED).sum()), len(values)
+        least = _EPS if values.median() < _EPS else _COLLAPSED
+        yield "collapsed_batch_norm", name, int((values < least).sum()), len(values)
         if scale is not None and 2 * (off := int((scale < _SWITCHED_OFF).sum())) > len(scale):
             yield "switched_off", f"{layer}weight", off, len(scale)
     if trained:  # before training, the initial statistics are right
@@ -154,11 +160,11 @@ def batch_norm_faults(network: StoredNetwork) -> Iterator[Fault]:
 
 def motion_faults(histories: Mapping[str, Sequence[Row]]) -> Iterator[Fault]:
     """`histories` has each tensor's change from the first checkpoint to each later one."""
-    still = [name for name, rows in histories.items() if all(row["status"] == "identical" for row in rows)]
-    if len(still) < len(histories):
-        yield from (("never_moved", name, 1, 1) for name in still)
-    for name, rows in histories.items():
-        moved = [row for row in rows if row["status"] != "identical"]
+    moves = {
+        name: [row for row in rows if row["status"] not in ("identical", ROUNDED)] for name, rows in histories.items()
+    }
+    for name, moved in moves.items() if any(moves.values()) else ():
+        yield "never_moved", name, int(not moved), 1
         yield "only_rescaled", name, int(bool(moved) and all(map(_is_rescaling, moved))), 1
 
 

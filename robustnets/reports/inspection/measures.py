@@ -23,6 +23,8 @@ DEAD_FILTER = 1e-3
 """Of the length of the layer's longer filters."""
 MOST_FILTERS = 16_384
 """A matrix with more rows is a table with one for each word or item. Unused ones are alike, and mean no harm."""
+ROUNDED = "differs by rounding"
+"""The status of a tensor that was only saved in another floating-point type."""
 
 # One filter repeats another if they differ by under this share of their length; or if it is a multiple of the other,
 # to within what bfloat16 rounds. Sound attention layers have filters that are nearly parallel, at other lengths.
@@ -141,18 +143,22 @@ def change(first: Weight, second: Weight) -> Row:
     """How the second differs from the first, of the same shape. `change` is relative to the first's length."""
     sums = torch.zeros(4, dtype=torch.float64)
     largest, identical = torch.zeros((), dtype=torch.float64), True
+    narrower = min(first.stored.dtype, second.stored.dtype, key=lambda dtype: dtype.itemsize)
+    rounded = first.dtype != second.dtype and narrower.is_floating_point and first.scale is second.scale is None
     for block in first.blocks():
         pieces = (weight.read(*block).flatten().split(_DOUBLES) for weight in (first, second))
         for a, b in zip(*pieces, strict=True):
             a, b = a.double(), b.double()
             identical = identical and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
+            rounded = rounded and torch.equal(a.to(narrower).double(), b.to(narrower).double())
             difference = b - a
             sums += torch.stack([a @ a, b @ b, a @ b, difference @ difference])
             largest = torch.maximum(largest, difference.abs_().max())
     if identical:
         return {"status": "identical", "change": 0.0}
+    status = ROUNDED if rounded else "differs"
     return {
-        "status": "differs" if largest.isfinite() else "differs, with NaN or infinite values",
+        "status": status if largest.isfinite() else "differs, with NaN or infinite values",
         "change": (sums[3] / sums[0]).sqrt().item(),
         "largest_change": largest.item(),
         "cosine": (sums[2] / sums[0].sqrt() / sums[1].sqrt()).item(),
