@@ -138,7 +138,42 @@ class Perceptron(nn.Sequential):
         rows(order := torch.randperm(10), self[1], self[2]), columns(order, self[4])
 
 
-KINDS = [Chain, Residual, Branches, Grouped, Tokens, Perceptron]
+class Reshaping(nn.Module):
+    """It also runs on images of twice the side, as four times as many rows. Its weights are bare parameters."""
+
+    side = 16
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.hidden, self.out = conv(3, 8), nn.Linear(8 * 16, 6), nn.Parameter(torch.randn(4, 6))
+
+    def forward(self, x):
+        x = self.hidden(functional.max_pool2d(self.a(x), 4).view(-1, 8 * 16)).relu()
+        return torch.einsum("nh,ch->nc", x, self.out)
+
+    def shuffle(self):
+        rows(a := torch.randperm(8), self.a), columns(spread(a, 16), self.hidden)
+        rows(hidden := torch.randperm(6), self.hidden)
+        self.out.data = self.out.data[:, hidden]
+
+
+class Parallel(nn.Module):
+    """Its shapes are those of a chain, and its first layer is the last by name."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.a, self.b, self.out = conv(3, 8), conv(8, 8, 1), conv(8, 8), nn.Linear(8, 4)
+
+    def forward(self, x):
+        x = self.stem(x).relu()
+        return self.out((self.a(x) + self.b(x)).relu().mean((2, 3)))
+
+    def shuffle(self):
+        rows(stem := torch.randperm(8), self.stem), columns(stem, self.a, self.b)
+        rows(both := torch.randperm(8), self.a, self.b), columns(both, self.out)
+
+
+KINDS = [Reshaping, Chain, Residual, Branches, Grouped, Tokens, Perceptron]
 
 
 def varied(network):
@@ -155,7 +190,7 @@ def shuffled(network):
 
 
 def inputs_for(network):
-    return torch.rand(3, 1 if isinstance(network, Chain | Perceptron) else 3, 28, 28)
+    return torch.rand(3, 1 if isinstance(network, Chain | Perceptron) else 3, *[getattr(network, "side", 28)] * 2)
 
 
 def assert_same_function(found, number, network, images):
@@ -175,21 +210,46 @@ def test_a_shuffled_network_lines_up_exactly_and_another_keeps_its_function(kind
     found = rn.bootstrap([twin.state_dict(), shuffled(noisy), other], reference=network)
     assert not found.unaligned and not found.notes
     assert any(not torch.equal(one, twin.get_parameter(name)) for name, one in network.named_parameters())
-    for name, parameter in network.named_parameters():
-        assert torch.equal(found.values(name)[:2], torch.stack([parameter, noisy.get_parameter(name)])), name
+    for name, tensor in network.state_dict().items():
+        if tensor.is_floating_point():
+            assert torch.equal(found.values(name)[:2], torch.stack([tensor, noisy.state_dict()[name]])), name
     assert_same_function(found, 2, other, images)
 
 
-@pytest.mark.parametrize("kind", [Branches, Perceptron])
+@pytest.mark.parametrize("kind", [Branches, Parallel, Perceptron])
 def test_bare_state_dicts_line_up_and_say_what_is_assumed(kind):
     network = varied(kind())
     found = rn.bootstrap([network.state_dict(), shuffled(network).state_dict()])
     assert all(torch.equal(*found.values(name)) for name in found.names)
-    assert ("matched by themselves" if kind is Branches else "feed each other") in found.notes[0]
+    assert ("feed each other" if kind is Perceptron else "matched by themselves") in found.notes[0]
+    with pytest.raises(rn.InputError, match=r"wiring was guessed.*model="):
+        found.state_dict(1)
 
 
-def test_safetensors_files_line_up_although_they_lose_the_order_of_layers(tmp_path):
-    network = varied(Perceptron())
+def test_one_network_can_be_lined_up_with_a_reference_but_has_no_standard_error():
+    network = varied(Residual())
+    found = rn.bootstrap([shuffled(network)], network)
+    assert torch.equal(found.values("b.weight")[0], network.b.weight) and "well" in repr(found)
+    with pytest.raises(rn.InputError, match="two or more"):
+        found.interval("b.weight")
+
+
+def test_a_copy_of_the_reference_does_not_count_as_agreement():
+    networks = [varied(Residual()) for _ in range(3)]
+    assert rn.bootstrap(networks, copy.deepcopy(networks[0])).table.equals(rn.bootstrap(networks).table)
+
+
+def test_sixteen_bit_units_are_not_mistaken_for_each_other():
+    weights = torch.randn(300, 8).bfloat16()
+    noisy = (weights + 0.01 * torch.randn(300, 8))[order := torch.randperm(300)].bfloat16()
+    ends = {"b.weight": torch.ones(2, 7)}  # fed by something else, so a unit has only its filter
+    found = rn.bootstrap([{"a.weight": weights} | ends, {"a.weight": noisy} | ends])
+    assert torch.equal(found.values("a.weight")[1], noisy[order.argsort()])
+
+
+@pytest.mark.parametrize("kind", [Parallel, Perceptron])
+def test_safetensors_files_line_up_although_they_lose_the_order_of_layers(tmp_path, kind):
+    network = varied(kind())
     for name, one in (("a", network), ("b", shuffled(network))):
         save_file(one.state_dict(), tmp_path / f"{name}.safetensors")
     found = rn.bootstrap(tmp_path.iterdir())
@@ -260,12 +320,40 @@ def test_units_that_are_treated_differently_do_not_change_places():
     assert_same_function(found, 1, other, torch.rand(4, 5))
 
 
+def shuffle_inception(network):
+    """A block's layers that share a name, but for a number, are a branch. Those numbered 2a and 2b fork."""
+
+    def through(layer, order):
+        columns(order, layer.conv), rows(order := torch.randperm(layer.conv.out_channels), layer)
+        return order
+
+    order = torch.arange(3)
+    for name, block in network.named_children():
+        if name.startswith("Conv"):
+            order = through(block, order)
+        elif name.startswith("Mixed"):
+            ends, forks = {}, {}
+            for own, layer in block.named_children():
+                branch = own.split("_")[0]
+                if own[-1] in "ab":
+                    fed = forks[branch] = ends.pop(branch) if branch in ends else forks[branch]
+                    ends[own] = through(layer, fed)
+                else:
+                    ends[branch] = through(layer, ends.get(branch, order))
+            parts = [*ends.values()] + [order] * (not hasattr(block, "branch_pool"))
+            order = torch.cat([part + sum(map(len, parts[:number])) for number, part in enumerate(parts)])
+    columns(order, network.fc)
+
+
 def test_every_layer_of_inception_is_lined_up():
     ours = Architecture("inception_v3", 1 / 16, mean=(0.4, 0.5, 0.6))
     network, other = (varied(ours.build(seed)) for seed in range(2))
-    found = rn.bootstrap([network, other])
-    assert not found.unaligned and set(found.table.index[found.table.lined_up == "not needed"]) == {"fc.bias"}
-    assert_same_function(found, 1, other, torch.rand(2, 3, 32, 32))
+    shuffle_inception(twin := copy.deepcopy(network))
+    torch.testing.assert_close(twin(images := torch.rand(2, 3, 32, 32)), network(images))
+    table = (found := rn.bootstrap([twin, other], network)).table
+    assert not found.unaligned and set(table.index[table.lined_up == "not needed"]) == {"fc.bias"}
+    assert all(map(torch.equal, found.state_dict(0).values(), network.state_dict().values()))
+    assert_same_function(found, 1, other, images)
 
 
 def test_only_layers_that_beat_the_shuffled_null_are_said_to_line_up():
@@ -282,7 +370,7 @@ def test_only_layers_that_beat_the_shuffled_null_are_said_to_line_up():
 
 def test_an_unusual_input_is_asked_for():
     network = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Flatten(), nn.Linear(4 * 3 * 5, 2)).train()
-    assert "shape=" in rn.bootstrap([network, network]).notes[0]
-    assert not rn.bootstrap([network, network], shape=(3, 3, 5)).notes and network.training
+    assert "shape=" in rn.bootstrap([network], network).notes[0]
+    assert not rn.bootstrap([network], network, shape=(3, 3, 5)).notes and network.training
     with pytest.raises(rn.InputError, match=r"cannot take an input of shape \(3, 4, 4\)"):
         rn.bootstrap([network, network], shape=(3, 4, 4))

@@ -76,6 +76,7 @@ def test_files_modules_and_state_dicts_give_the_same(replicates, found, base, tm
     for others in (modules, [tmp_path / "a.ckpt", nn.DataParallel(modules[1]).state_dict()]):
         assert torch.equal(rn.bootstrap(others, base).values("fc.weight"), found.values("fc.weight"))
     assert "2 bootstrap and 2 seed replicates together" in rn.bootstrap(replicates).notes[0]
+    assert "repeats another's weights" in rn.bootstrap([base.state_dict(), base]).notes[0]
 
 
 def test_no_replicate_stays_in_memory(replicates, monkeypatch):
@@ -104,6 +105,29 @@ def test_predictions_are_the_replicates_own(replicates, found, sample):
         assert figure.axes[0].has_data()
 
 
+def test_intervals_of_probabilities_near_one_are_those_of_the_log_odds():
+    odds = torch.tensor([15.0, 16, 17, 18, 20])
+    low, high = rn.bootstrap([linear(one.view(1, 1)) for one in odds]).predict(torch.ones(1, 1)).interval()
+    least = stats.t.interval(0.95, 4, odds.mean(), odds.std() * 1.2**0.5)[0]
+    assert (1 - low[0, 1], high[0, 0]) == pytest.approx([1 / (1 + np.exp(least))] * 2, rel=0.01)
+
+
+@pytest.mark.parametrize(("classes", "end"), [(1, nn.Sigmoid()), (3, nn.Softmax(1)), (3, nn.LogSoftmax(1))])
+def test_networks_that_give_probabilities_are_read_as_such(classes, end):
+    networks, rows = [linear(torch.randn(classes, 4)) for _ in range(2)], torch.rand(5, 4)
+    ended = [nn.Sequential(one, end) for one in networks]
+    torch.testing.assert_close(rn.bootstrap(ended).predict(rows).values, rn.bootstrap(networks).predict(rows).values)
+    torch.testing.assert_close(rn.Bagged(ended)(rows), rn.Bagged(networks)(rows))
+
+
+def test_each_bagged_network_gets_its_own_images_in_its_own_dtype():
+    networks = [nn.Sequential(nn.ELU(inplace=True), linear(torch.randn(3, 4))) for _ in range(3)]
+    rows = torch.randn(5, 4)
+    mean = sum(one(rows.clone()).softmax(1) for one in networks) / 3
+    networks[1].double()
+    torch.testing.assert_close(rn.Bagged(networks)(rows).exp(), mean)
+
+
 def test_calibration_of_known_probabilities():
     # Class 1 gets 0.9 from one and 0.6 from the other, and is right for three images of four.
     found = rn.bootstrap([linear(torch.tensor([[p]]).logit()) for p in (0.9, 0.6)])
@@ -130,6 +154,18 @@ def test_out_of_bag_accuracy_counts_only_replicates_that_never_saw_an_image(repl
     for unknown in (lambda: bare.out_of_bag(train), lambda: found.out_of_bag(digits.test)):
         with pytest.raises(rn.InputError, match="records none of these"):
             unknown()
+
+
+def test_images_held_out_for_validation_are_not_out_of_the_bag(digits, tmp_path):
+    def small():
+        return nn.Sequential(nn.AvgPool2d(4), nn.Flatten(), nn.Linear(192, 10))
+
+    settings = {"replicates": "bootstrap", "count": 2, "epochs": 1, "batch_size": 256, "validation": 200}
+    files = rn.train(small, digits, out=tmp_path, **settings)
+    found, resamples = rn.bootstrap(files, model=small()), list(map(rn.load_resample, files))
+    left = torch.cat([one.out_of_bag for one in resamples])
+    for result in (found.out_of_bag(digits), found.out_of_bag(digits, resamples=resamples)):
+        assert (result.images, result.images * result.voters) == (len(left.unique()), pytest.approx(len(left)))
 
 
 def test_the_variance_splits_into_known_parts():
@@ -185,6 +221,7 @@ def test_a_users_bagged_model_loads_into_their_network(tmp_path):
     loaded = rn.load_model(tmp_path / "bagged.safetensors", nn.Linear(3, 1, bias=False))
     torch.testing.assert_close(loaded(rows)[:, 1:].exp(), sum(one(rows).sigmoid() for one in networks) / 3)
     assert all(one.training for one in networks)
+    assert torch.equal(rn.load_model(tmp_path / "bagged.safetensors", loaded)(rows), loaded(rows))
 
 
 def test_fit_and_the_report_show_the_bootstrap(replicates, digits, found, cli):

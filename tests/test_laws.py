@@ -7,11 +7,10 @@ from scipy import stats
 from torch import nn
 
 import robustnets as rn
-from robustnets.distribution.alignment import Aligner
 from robustnets.distribution.laws import FAMILIES
 from robustnets.distribution.settings import LawSettings
 from robustnets.distribution.summary import merge, summarise
-from robustnets.distribution.symmetries import wiring_of
+from robustnets.distribution.symmetries import aligner_for
 from robustnets.models.architecture import Architecture
 from robustnets.storage.checkpoints import read_network
 from robustnets.storage.records import Record, write_record
@@ -227,7 +226,7 @@ def test_unusable_replicates_are_named(networks, message):
 
 
 def align(network, reference):
-    aligner = Aligner(reference, wiring_of(reference))
+    aligner = aligner_for(reference, [], None)
     return aligner.apply(network.parameters, aligner.match(network)[0], rescale=True)
 
 

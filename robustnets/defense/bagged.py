@@ -4,12 +4,12 @@ Breiman, "Bagging Predictors" (1996), https://doi.org/10.1007/BF00058655
 """
 
 import os
-from collections.abc import Iterable, Mapping
-from typing import Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from robustnets.data import seen
 from robustnets.defense.ensemble import RandomEnsemble, log_mean_probability, require_pixels
@@ -21,6 +21,8 @@ from robustnets.outputs import logits_in
 from robustnets.storage.checkpoints import Weights, load_weights
 from robustnets.storage.choosing import under_key
 from robustnets.storage.contents import state_dicts
+
+_MARK = -7.25  # any number that no probability is, and that every dtype holds
 
 
 class Bagged(nn.Module):
@@ -76,7 +78,7 @@ class Bagged(nn.Module):
         for number, network in enumerate(self.networks):
             if _beside_weights(network) != first:
                 raise InputError(
-                    f"network {number} differs from the first in its layers or its normalisation, and a file holds "
+                    f"network {number} differs from the first in its layers, dtype or normalisation, and a file holds "
                     "one architecture; save the state_dict() of this model"
                 )
 
@@ -104,13 +106,32 @@ def network_of(replicate: Weights, model: nn.Module | None, key: str | None = No
 
 
 def class_logits(network: nn.Module, images: Tensor) -> Tensor:
-    """(N, classes). A single output is the log-odds of class 1, as in logistic regression."""
-    logits = logits_in(network(images)).float()
+    """(N, classes), from logits or probabilities. A single output is for class 1, as in logistic regression."""
+    dtypes = (one.dtype for one in network.parameters() if one.is_floating_point() and images.is_floating_point())
+    images = images.to(next(dtypes, images.dtype))
+    logits = logits_in(network(images.clone()))  # it may write to its input
+    rounding, logits = 0.01 if logits.itemsize < 4 else 1e-5, logits.float()  # of a sum of probabilities
     if logits.ndim > 2:
         raise InputError(f"a replicate must return (images, classes) logits, not a shape of {tuple(logits.shape)}")
-    return functional.pad(logits.reshape(-1, 1), (1, 0)) if logits.shape[1:] in ((), (1,)) else logits
+    if logits.shape[1:] in ((), (1,)):
+        with torch.no_grad(), _MarkedSigmoid():  # a log-odds may lie in [0, 1] too, so values cannot tell
+            are_probabilities = (logits_in(network(images[:1].clone())) == _MARK).all()
+        logits = logits.reshape(-1, 1)
+        logits = torch.cat([torch.where(are_probabilities, 1 - logits, 0), logits], 1)
+    else:
+        are_probabilities = (logits >= 0).all() & ((logits.sum(1) - 1).abs() < rounding).all()
+    return torch.where(are_probabilities, logits.clamp(min=torch.finfo(logits.dtype).tiny).log(), logits)
+
+
+class _MarkedSigmoid(TorchFunctionMode):
+    """Inside its block, a network that ends in a sigmoid answers `_MARK`."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return result.fill_(_MARK) if getattr(func, "__name__", "").startswith("sigmoid") else result
 
 
 def _beside_weights(network: nn.Module) -> object:
     saved = network.state_dict()
-    return repr(network), [(name, buffer.tolist()) for name, buffer in network.named_buffers() if name not in saved]
+    constants = [(name, buffer.tolist()) for name, buffer in network.named_buffers() if name not in saved]
+    return repr(network), constants, [parameter.dtype for parameter in network.parameters()]

@@ -128,6 +128,8 @@ def _skeleton(held: _Held, weights: Mapping[str, Tensor], model: nn.Module | Non
         if (needed := copies * sum(parameter.numel() for parameter in network.parameters())) > stored:
             raise InputError(f"its record describes {needed:,} weights, and it holds {stored:,}")
 
+    if held.committee and isinstance(model, Bagged):
+        model = model.base
     if model is None:
         if held.architecture is None:
             raise InputError("it is not of our architectures: pass the network as model= (or set model._target_)")

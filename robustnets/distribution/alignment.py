@@ -150,7 +150,9 @@ def scrambled(network: Network, generator: torch.Generator) -> Network:
 
 def checksums(values: Tensor) -> Tensor:
     """For each row, a number that depends on every bit of its values, and not on their order."""
-    return values.detach().to("cpu", torch.float32).flatten(1).contiguous().view(torch.int32).sum(1)
+    bits = values.detach().to("cpu", torch.float32).flatten(1).contiguous().view(torch.int32)
+    mixed = (bits >> 16).bitwise_xor_(bits)  # a plain sum of 16-bit weights has so few values that rows share them
+    return mixed.mul_(mixed + 1).sum(1)
 
 
 def _fingerprints(units: Units, state: State) -> Tensor:

@@ -4,14 +4,13 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from robustnets.distribution.alignment import Aligner
 from robustnets.distribution.centred import Spread
 from robustnets.distribution.choice import choose_law
 from robustnets.distribution.laws import Laws
 from robustnets.distribution.networks import as_list, each_network, model_among
 from robustnets.distribution.settings import LawSettings
 from robustnets.distribution.summary import Summary, merge, sorted_values, summarise
-from robustnets.distribution.symmetries import wiring_of
+from robustnets.distribution.symmetries import aligner_for
 from robustnets.errors import InputError
 from robustnets.quantities import takes
 from robustnets.storage.checkpoints import Weights
@@ -62,9 +61,10 @@ def _layer_laws(replicates: list[Weights], family: str, key: str | None) -> Laws
 def _centred_laws(
     replicates: list[Weights], scope: str, reference: Weights | None, model: nn.Module | None, key: str | None
 ) -> Laws:
-    networks = each_network([replicates[0] if reference is None else reference, *replicates], key)
+    listed = [replicates[0] if reference is None else reference, *replicates]
+    networks = each_network(listed, key)
     first = next(networks)
-    aligner = Aligner(first, wiring_of(first, model))
+    aligner = aligner_for(first, each_network(listed, key), model)
     spreads = {name: Spread(tensor.shape, scope == "filter") for name, tensor in first.parameters.items()}
     if len(replicates) == 1:  # the reference is then the second opinion
         networks = iter([first, *networks])

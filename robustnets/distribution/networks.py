@@ -34,6 +34,11 @@ def shapes_of(network: Network) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in network.parameters.items()}
 
 
+def is_copy(network: Network, other: Network) -> bool:
+    """Whether two networks of one architecture have the same weights in the same places."""
+    return all(torch.equal(own.cpu(), other.parameters[name].cpu()) for name, own in network.parameters.items())
+
+
 def label_of(replicate: Weights, otherwise: str) -> str:
     return os.fspath(replicate) if isinstance(replicate, str | os.PathLike) else otherwise
 

@@ -1,6 +1,6 @@
 """A network's wiring, from the operations that its forward pass really runs, and checked by running it again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from robustnets.distribution.alignment import Aligner
+from robustnets.distribution.networks import is_copy
 from robustnets.distribution.ties import GIVEN
 from robustnets.distribution.tracing import Tracer
-from robustnets.distribution.wiring import Units, Wiring, guessed_wiring
+from robustnets.distribution.wiring import CHAIN, LAYER_BY_LAYER, Units, Wiring, guessed_wiring
 from robustnets.errors import InputError, first_line, is_out_of_memory
 from robustnets.hardware import device_of, eval_mode
 from robustnets.models.architecture import Architecture
@@ -21,15 +23,34 @@ from robustnets.storage.contents import State, unwrapped
 
 _SIDES = (32, 28, 64, 224, 299, *range(4, 129), 256, 384)  # of the images tried on a network, the likeliest first
 _MOST_PIXELS = 384**2
+_REFUTING = 0.1  # of a guess's misfit. Freer matching always fits a little better, but never so much by chance
+_ROUNDING = 1e-4  # of a sum of cosines
 _TOLERANCE = 1e-3  # of the largest output: far above what another order of float32 sums changes
 
 
-def wiring_of(network: Network, model: nn.Module | None = None, shape: Sequence[int] | None = None) -> Wiring:
-    """Traced from `model`, or from the architecture that our own file names; and guessed only failing both.
+def aligner_for(
+    reference: Network, replicates: Iterable[Network], model: nn.Module | None, shape: Sequence[int] | None = None
+) -> Aligner:
+    """By the wiring of `model`, or of the architecture that our own file names; and by a guess only failing both.
 
     Args:
+        replicates: a guess is tried on the first that is not the reference. Otherwise none is read.
         shape: of one input. By default the usual sizes of image are tried.
     """
+    aligner = Aligner(reference, _wiring_of(reference, model, shape))
+    if not (assumed := aligner.wiring.assumed):
+        return aligner
+    # Branches of equal widths have the shapes of a chain. Only their weights can show that they are none.
+    wiring = replace(guessed_wiring(reference, may_follow=False), assumed=assumed.replace(CHAIN, LAYER_BY_LAYER))
+    apart, other = (
+        Aligner(reference, wiring),
+        next((one for one in replicates if not is_copy(one, reference)), reference),
+    )
+    tied, free = (sum(1 - cosine for cosine in one.match(other)[1].values()) for one in (aligner, apart))
+    return apart if free + _ROUNDING < _REFUTING * tied else aligner
+
+
+def _wiring_of(network: Network, model: nn.Module | None, shape: Sequence[int] | None) -> Wiring:
     if model is None and network.record and (ours := network.record.result.get("architecture")):
         model = Architecture(**ours).build()
     while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -79,7 +100,10 @@ class _Trial:
                 self.images: Tensor = torch.rand(2, *tried, generator=self.generator).to(self.device, self.dtype)
             try:
                 self.expected = self._run(self.state)
-                return None
+                # `view(-1, width)` takes images of another size too, and then mixes up their channels.
+                if shape is not None or any(one.shape[:1] == self.images.shape[:1] for one in self.expected):
+                    return None
+                failure = failure or f"does not give one answer for each input of shape {tried}"
             except Exception as error:  # the user's code may raise anything
                 if is_out_of_memory(error):
                     raise

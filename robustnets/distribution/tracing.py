@@ -94,6 +94,8 @@ class Tracer(TorchDispatchMode):
             return self._convolution(first, named["weight"], named["bias"], named["transposed"], named["groups"])
         if name in ("mm", "addmm"):
             return self._linear(args[-2], args[-1], first if name == "addmm" else None)
+        if name == "bmm" and len(first) == 1:  # as `einsum` spells a linear layer
+            return self._linear(first[0], args[1][0], None)
         if name == "copy":
             return self._read(args[1])
         if torch.Tag.pointwise in func.tags or _ELEMENTWISE.fullmatch(name):

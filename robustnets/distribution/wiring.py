@@ -13,7 +13,7 @@ from robustnets.storage.contents import State
 
 CHAIN = "The layers are assumed to feed each other in the order of the state dict, with no skip connections."
 LAYER_BY_LAYER = (
-    "The layers' shapes do not form a chain, so each layer's filters and inputs are matched by themselves, and the "
+    "The layers do not form a chain, so each layer's filters and inputs are matched by themselves, and the "
     "lined-up weights need not make a working network."
 )
 _USUAL_EPS = 1e-5  # of BatchNorm, which a state dict does not hold
@@ -86,8 +86,11 @@ class Wiring:
     """None if the wiring was traced and checked."""
 
 
-def guessed_wiring(network: Network) -> Wiring:
-    """From the shapes of a state dict and their order, for want of a module."""
+def guessed_wiring(network: Network, may_follow: bool = True) -> Wiring:
+    """From the shapes of a state dict and their order, for want of a module.
+
+    With `may_follow`, a layer is taken to be fed by the one before it if their shapes fit.
+    """
     state = network.tensors
     # A safetensors file sorts its tensors by name, which puts a bias before its weight and 10 before 2.
     places = {name: place for place, name in enumerate(state)}
@@ -96,7 +99,7 @@ def guessed_wiring(network: Network) -> Wiring:
         state = {name: state[name] for name in sorted(state, key=_as_numbered)}
     layers = [name for name, tensor in state.items() if tensor.ndim > 1 and name in network.parameters]
     before = dict(zip(layers[1:], layers, strict=False))
-    spans = {name: _span(state[earlier], state[name]) for name, earlier in before.items()}
+    spans = {name: _span(state[earlier], state[name]) * may_follow for name, earlier in before.items()}
     is_chain = all(spans.values())
     rows = {name: [_whole(name, 0, len(state[name]))] for name in layers}
     columns = {name: [_whole(name, 1, state[name].shape[1])] for name in layers}
@@ -123,6 +126,8 @@ def guessed_wiring(network: Network) -> Wiring:
             rows[before[name]].append(_whole(name, 1, state[name].shape[1], span))
             del columns[name]
 
+    seeing = [name for name in layers if _may_read_colours(state, name, layers)]
+    seeing += [] if is_sorted and seeing and not is_chain else layers[:1]
     units: list[Units] = []
     for name in layers:
         # The last layer's rows are the classes, unless it looks like the end of a bare feature extractor.
@@ -130,8 +135,7 @@ def guessed_wiring(network: Network) -> Wiring:
         width = state[name].shape[1]
         if is_sorted and not is_chain:  # any layer may then be the last
             gives_classes = state[name].ndim == 2 and all(state[one].shape[1] != len(state[name]) for one in layers)
-        reads_image = name not in before or (width <= _MOST_COLOURS and all(len(state[one]) != width for one in layers))
-        if name in columns and not reads_image:
+        if name in columns and name not in seeing:
             if width > _MOST_INPUTS:
                 unaligned[name] = "what feeds it is unknown, and it has too many inputs to match one by one"
             else:
@@ -147,6 +151,11 @@ def _span(earlier: Tensor, later: Tensor) -> int:
     span, rest = divmod(later.shape[1], len(earlier))
     is_flattened = later.ndim == 2 and (earlier.ndim == 3 or (earlier.ndim == 4 and math.isqrt(span) ** 2 == span))
     return span if not rest and (span == 1 or is_flattened) else 0
+
+
+def _may_read_colours(state: State, name: str, layers: list[str]) -> bool:
+    width = state[name].shape[1]
+    return width <= _MOST_COLOURS and all(len(state[one]) != width for one in layers)
 
 
 def _vectors(state: State, layers: list[str]) -> Iterator[tuple[str, str | None, str | None]]:

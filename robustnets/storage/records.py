@@ -23,7 +23,7 @@ REVISIONS = {
     "laws": 2,
     "comparison": 2,
     "variance": 1,
-    "bootstrap": 1,
+    "bootstrap": 2,
     "defense": 1,
     "verdict": 3,
 }

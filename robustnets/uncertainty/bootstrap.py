@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from robustnets.distribution.alignment import Aligner, Orders, scrambled
-from robustnets.distribution.networks import as_list, model_among, require_usable, shapes_of
-from robustnets.distribution.symmetries import wiring_of
+from robustnets.distribution.networks import as_list, is_copy, model_among, require_usable, shapes_of
+from robustnets.distribution.symmetries import aligner_for
 from robustnets.errors import InputError, require_count
 from robustnets.hardware import pick_device
 from robustnets.seeds import generator_for
-from robustnets.storage.checkpoints import Weights
+from robustnets.storage.checkpoints import Network, Weights
 from robustnets.storage.contents import State, plain_name
 from robustnets.uncertainty.agreement import NULLS, agreement, unaligned_lines
 from robustnets.uncertainty.predictions import OutOfBag, Predictions, inputs_of, log_probabilities, out_of_bag
@@ -30,6 +30,8 @@ from robustnets.uncertainty.variance import NO_CONTRAST, BesideSeeds, Crossed, I
 if TYPE_CHECKING:
     import pandas
     from matplotlib.figure import Figure
+
+_NEEDS_TWO = "the bootstrap measures how replicates differ, so it needs a list of two or more"
 
 
 def bootstrap(
@@ -46,6 +48,7 @@ def bootstrap(
 
     Args:
         replicates: two or more files, modules or state dicts of one architecture. They are read again when needed.
+            One will do if it is only to be lined up with `reference`.
         reference: the trained network whose order of units they take; by default the first replicate.
         model: a module of that architecture, whose weights do not matter. It is not needed for files of our
             architectures, or if the reference or a replicate is a module.
@@ -64,6 +67,10 @@ class _Matched:
     """Of each replicate, and then of each of the seeds."""
     moments: Moments
     agreement: dict[str, dict[str, Any]]
+    references: list[int]
+    """The numbers of those that are the reference itself, as whatever file or object it was given."""
+    repeats: int
+    """How many replicates have an earlier one's weights."""
 
 
 class Bootstrap:
@@ -81,8 +88,8 @@ class Bootstrap:
         key: str | None = None,
     ) -> None:
         listed, further = as_list(replicates), as_list(seeds, may_be_empty=True)
-        if len(listed) < 2:
-            raise InputError("the bootstrap measures how replicates differ, so it needs a list of two or more")
+        if len(listed) < 2 and reference is None:
+            raise InputError(_NEEDS_TWO)
         model = model_among(model, reference, *listed, *further)
         self._own = [Replicate(one, f"replicate {number}", model, key) for number, one in enumerate(listed)]
         self._all = self._own + [Replicate(one, f"seed {number}", model, key) for number, one in enumerate(further)]
@@ -103,10 +110,11 @@ class Bootstrap:
         return list(self._matched.agreement)
 
     def values(self, name: str) -> Tensor:
-        """(replicates, *shape), with units lined up with the reference's."""
-        name = self._known(name)
-        scaled = self._matched.aligner.wiring.scaled
-        needed = [name, *(weight for weight, one in scaled.items() if self._rescale and one.bias == name)]
+        """(replicates, *shape), with units lined up with the reference's. Running statistics have values too."""
+        aligner = self._matched.aligner
+        name = name if name in aligner.reference.tensors else self._known(name)
+        scaled = aligner.wiring.scaled.items() if self._rescale else ()
+        needed = [name, *(weight for weight, one in scaled if name in (one.bias, one.mean, one.variance))]
         return torch.stack([self._lined_up(n, one.tensors(needed))[name] for n, one in enumerate(self._own)])
 
     def mean(self, name: str) -> Tensor:
@@ -115,6 +123,7 @@ class Bootstrap:
 
     def standard_error(self, name: str) -> Tensor:
         """Of each weight: its standard deviation across the replicates."""
+        self._require_two()
         return (self._matched.moments.squares[self._known(name)] / (len(self) - 1)).sqrt()
 
     def interval(self, name: str, level: float = 0.95) -> Interval:
@@ -130,10 +139,16 @@ class Bootstrap:
         return plot_weights(name, self.values(name), self.interval(name, level), level, lined_up, index)
 
     def state_dict(self, number: int) -> State:
-        """One replicate with its units lined up."""
+        """One replicate with its units lined up. It computes what it did before."""
         if not isinstance(number, int) or not -len(self) <= number < len(self):
             raise InputError(f"there are {len(self)} replicates, numbered from 0, and no {number!r}")
+        if assumed := self._matched.aligner.wiring.assumed:
+            raise InputError(f"the wiring was guessed, so a lined-up network might give other answers. {assumed}")
         return self._lined_up(number % len(self), self._own[number].network().tensors)
+
+    def parameters(self, number: int) -> State:
+        """One replicate's part of `values`, for every weight and bias."""
+        return self._lined_up(number, self._all[number].tensors(self.names))
 
     @property
     def unaligned(self) -> dict[str, str]:
@@ -144,6 +159,11 @@ class Bootstrap:
     def notes(self) -> list[str]:
         """What was assumed, and what the standard errors mean if these are not plain bootstrap replicates."""
         notes = [assumed] if (assumed := self._matched.aligner.wiring.assumed) else []
+        if repeats := self._matched.repeats:
+            notes.append(
+                f"{repeats} of the replicates repeat{'s' * (repeats == 1)} another's weights, so the standard errors "
+                "are too small. (A state dict shares its network's tensors: keep a copy.deepcopy of it.)"
+            )
         kinds = Counter(one.design.kind for one in self._own if one.design)
         if len(kinds) > 1:
             counts = " and ".join(f"{count} {kind}" for kind, count in kinds.items())
@@ -159,14 +179,11 @@ class Bootstrap:
         """`table`, as plain data."""
         rows = []
         for name, row in self._matched.agreement.items():
-            low, high = self.interval(name)
-            sizes = {"weight": self.mean(name), "standard_error": self.standard_error(name)}
-            rows.append(
-                {"tensor": name}
-                | row
-                | {column: values.square().mean().sqrt().item() for column, values in sizes.items()}
-                | {"nonzero": ((low > 0) | (high < 0)).double().mean().item()}
-            )
+            rows.append({"tensor": name} | row | {"weight": _root_mean_square(self.mean(name))})
+            if len(self) > 1:
+                low, high = self.interval(name)
+                rows[-1]["standard_error"] = _root_mean_square(self.standard_error(name))
+                rows[-1]["nonzero"] = ((low > 0) | (high < 0)).double().mean().item()
         return rows
 
     @property
@@ -191,15 +208,14 @@ class Bootstrap:
         if self._contrast is None:
             raise InputError(NO_CONTRAST)
         contrast = self._contrast
-        if isinstance(
-            contrast, BesideSeeds
-        ):  # all were matched to the reference, so it would make its group seem tight
-            contrast = contrast.without([n for n, one in enumerate(self._all) if one.is_same(self._reference)])
-        splits = contrast.split(lambda number: self._lined_up(number, self._all[number].tensors(self.names)))
+        if isinstance(contrast, BesideSeeds):  # all were matched to the reference, which makes its group seem tight
+            contrast = contrast.without(self._matched.references)
+        splits = contrast.split(self.parameters)
         return pandas.DataFrame(map(asdict, splits.values()), pandas.Index(splits, name="tensor")).dropna(axis=1)
 
     def predict(self, images: Any, labels: Any = None, *, device: str | torch.device = "auto") -> Predictions:
         """Each replicate's probabilities for `images`: a tensor, a `Split`, a DataLoader or a Dataset."""
+        self._require_two()
         images, labels = inputs_of(images, labels)
         used = self._all if isinstance(self._contrast, BesideSeeds) else self._own
         found = torch.stack([log_probabilities(one.module(), images, labels, pick_device(device)) for one in used])
@@ -234,31 +250,40 @@ class Bootstrap:
         return remarks + self.table.to_html(float_format="{:.3g}".format, na_rep="")
 
     def _remarks(self) -> list[str]:
-        return [f"{len(self)} replicates.", *self.notes, *unaligned_lines(self.unaligned)]
+        return [f"{len(self)} replicate{'s' * (len(self) > 1)}.", *self.notes, *unaligned_lines(self.unaligned)]
 
     @cached_property
     def _matched(self) -> _Matched:
         reference = self._reference.network()
         require_usable(reference, self._reference.label, shapes := shapes_of(reference))
-        aligner = Aligner(reference, wiring_of(reference, self._reference.model, self._shape))
-        # The reference agrees with itself, which says nothing.
-        others = [one for one in self._own if not one.is_same(self._reference)] or self._own
+
+        def read(replicate: Replicate) -> Network:
+            require_usable(network := replicate.network(), replicate.label, shapes, self._reference.label)
+            return network
+
+        aligner = aligner_for(reference, map(read, self._own), self._reference.model, self._shape)
         # Made at once: small tensors that were kept from each pass would keep the allocator from reusing the large.
         orders = [[torch.empty(len(units), dtype=torch.int64) for units in aligner.wiring.units] for _ in self._all]
-        moments, found, nulls = Moments(), [], []
-        for one, kept in zip(self._all, orders, strict=True):
-            network = one.network()
-            require_usable(network, one.label, shapes, self._reference.label)
-            order, cosines = aligner.match(network)
+        moments, found, references = Moments(), [], []
+        for number, (one, kept) in enumerate(zip(self._all, orders, strict=True)):
+            order, cosines = aligner.match(network := read(one))
             for place, own in zip(kept, order, strict=True):
                 place.copy_(own)
-            if one in self._own:
+            found.append(cosines)
+            if number < len(self):
                 moments.add(aligner.apply(network.parameters, order, self._rescale))
-            if one in others:
-                found.append(cosines)
-                for null in range(others.index(one), NULLS, len(others)):
-                    nulls.append(aligner.match(scrambled(network, generator_for("null", null)))[1])
-        return _Matched(aligner, orders, moments, agreement(reference.parameters, aligner.wiring, found, nulls))
+            if is_copy(network, reference):
+                references.append(number)
+        del network
+        # The reference agrees with itself, which says nothing.
+        others = [number for number in range(len(self)) if number not in references] or [0]
+        nulls = [
+            aligner.match(scrambled(self._own[others[null % len(others)]].network(), generator_for("null", null)))[1]
+            for null in range(NULLS)
+        ]
+        words = agreement(reference.parameters, aligner.wiring, [found[number] for number in others], nulls)
+        repeats = len(self) - len({one.checksum for one in self._own})
+        return _Matched(aligner, orders, moments, words, references, repeats)
 
     @cached_property
     def _contrast(self) -> BesideSeeds | Crossed | None:
@@ -267,9 +292,17 @@ class Bootstrap:
     def _lined_up(self, number: int, tensors: State) -> State:
         return self._matched.aligner.apply(tensors, self._matched.orders[number], self._rescale)
 
+    def _require_two(self) -> None:
+        if len(self) < 2:
+            raise InputError(_NEEDS_TWO)
+
     def _known(self, name: str) -> str:
         for spelt in (name, plain_name(str(name))):
             if spelt in self._matched.agreement:
                 return spelt
         nearest = difflib.get_close_matches(str(name), self.names, cutoff=0)
         raise InputError(f"the replicates have no parameter {name!r}; the nearest are {', '.join(nearest)}")
+
+
+def _root_mean_square(values: Tensor) -> float:
+    return values.square().mean().sqrt().item()

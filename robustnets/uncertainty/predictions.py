@@ -17,6 +17,7 @@ from robustnets.errors import InputError, first_line, is_out_of_memory
 from robustnets.evaluation.estimates import Estimate, estimate_accuracy
 from robustnets.evaluation.inputs import gathered
 from robustnets.hardware import rows_per_call
+from robustnets.training.designs import Resample, load_resample
 from robustnets.uncertainty.replicates import Replicate
 from robustnets.uncertainty.variance import Interval, Split, interval
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 BINS = 15
 """Of confidence, for the expected calibration error, as in Guo et al., 2017, https://arxiv.org/abs/1706.04599."""
-_NEAREST = 1e-12  # that a probability is taken to come to 0 or 1, so that its log-odds are finite
+_NEAREST = -100.0  # the logarithm of how near a probability is taken to come to 0 or 1, so its log-odds are finite
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +58,7 @@ class Predictions:
 
     def interval(self, level: float = 0.95) -> Interval:
         """Two ends of shape (N, classes). It is made for the log-odds, so it stays in [0, 1]; it holds `mean`."""
-        odds = self.log_values.double().exp().logit(_NEAREST)
+        odds = torch.stack([_log_odds(one) for one in self.log_values])
         low, high = (end.sigmoid().float() for end in interval(odds.mean(0), odds.std(0), len(odds), level))
         return Interval(low.minimum(self.mean), high.maximum(self.mean))
 
@@ -146,10 +147,9 @@ def inputs_of(images: Any, labels: Any) -> tuple[Tensor, Tensor | None]:
 @torch.no_grad()
 def log_probabilities(network: nn.Module, images: Tensor, labels: Tensor | None, device: torch.device) -> Tensor:
     """(N, classes), on the CPU."""
-    dtype = next((one.dtype for one in network.to(device).parameters() if one.is_floating_point()), torch.float32)
-    parts = []
+    network, parts = network.to(device), []
     for part in images.split(rows_per_call(images[:0].to(device))):
-        part = part.to(device, dtype, copy=True) / (255 if images.dtype == torch.uint8 else 1)
+        part = part.to(device) / (255 if images.dtype == torch.uint8 else 1)
         try:
             parts.append(class_logits(network, part).log_softmax(1).cpu())
         except RuntimeError as error:
@@ -183,17 +183,7 @@ def out_of_bag(
     votes: dict[str, Tensor] = {"voters": torch.zeros(len(labels)), "right": torch.zeros(len(labels))}
     for replicate, rows in zip(replicates, given, strict=True):
         network = replicate.module()
-        is_ours = (
-            replicate.record and isinstance(data, dataset.Split) and replicate.record.inputs.get("train") == data.digest
-        )
-        if rows is None and is_ours and replicate.design:
-            rows = replicate.design.resample(size).rows
-        in_bag = seen.was_seen(network, images) if rows is None else _marked(rows, size)[:first]
-        if rows is None and not in_bag.any():
-            raise InputError(
-                f"{replicate.label} records none of these as its training images. Pass the training set; and for "
-                "networks that robustnets did not train, each one's training rows as resamples="
-            )
+        in_bag = _recorded_bag(replicate, network, data, images) if rows is None else _marked(rows, size)[:first]
         if (left := ~in_bag).any():
             found = log_probabilities(network, images[left], labels, device)
             votes.setdefault("sum", torch.zeros(len(labels), found.shape[1]))[left] += found.exp()
@@ -208,11 +198,34 @@ def out_of_bag(
     )
 
 
+def _recorded_bag(replicate: Replicate, network: nn.Module, data: Any, images: Tensor) -> Tensor:
+    """(N,): which of `images`, the first of `data`, a network of ours was trained or validated on."""
+    trained_on = replicate.record.inputs.get("train") if replicate.record and replicate.design else None
+    if isinstance(data, dataset.Split) and trained_on == data.digest:
+        in_bag = _marked(load_resample(str(replicate.source)), len(data))[: len(images)]
+        # Its list of pictures also has those of extra data, and of a network that it started from.
+        return in_bag | seen.was_seen(network, images) if "training_images" in seen.carried(network) else in_bag
+    if not (in_bag := seen.was_seen(network, images)).any():
+        raise InputError(
+            f"{replicate.label} records none of these as its training images. Pass the training set; and for "
+            "networks that robustnets did not train, each one's training rows as resamples="
+        )
+    return in_bag
+
+
 def _marked(rows: Any, size: int) -> Tensor:
-    rows = torch.as_tensor(getattr(rows, "rows", rows)).cpu()
+    rows = torch.cat([rows.rows, rows.validation]) if isinstance(rows, Resample) else torch.as_tensor(rows).cpu()
     if rows.is_floating_point() or rows.dtype == torch.bool or not rows.numel() or rows.min() < 0 or rows.max() >= size:
         raise InputError(f"a resample is a list of row numbers from 0 to {size - 1}")
     return rows.flatten().bincount(minlength=size) > 0
+
+
+def _log_odds(log_probabilities: Tensor) -> Tensor:
+    """The likeliest class is set against the sum of the others, as a probability near 1 has lost its last digits."""
+    logs = log_probabilities.double().clamp(min=_NEAREST)
+    best = logs.argmax(1, keepdim=True)
+    others = logs.scatter(1, best, -math.inf).logsumexp(1, keepdim=True)
+    return logs - (-logs.exp()).log1p().scatter(1, best, others)
 
 
 def _scores(log_probabilities: Tensor, labels: Tensor) -> dict[str, float]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import safetensors
-from torch import Tensor, nn
+from torch import nn
 
 from robustnets.defense.bagged import network_of
 from robustnets.distribution.alignment import checksums
@@ -33,8 +33,34 @@ class Replicate:
         is_replicate = self.record and self.record.kind == "replicate" and "design" in self.record.settings
         return Design(**self.record.settings["design"]) if self.record and is_replicate else None
 
+    @property
+    def checksum(self) -> int:
+        """Of the weights that have been read, whatever the order of their units."""
+        return hash(frozenset(self._checksums.items()))
+
     def network(self) -> Network:
         """Under the names of the model's tensors, if there is a model."""
+        network = self._read()
+        self._require_unchanged(network.parameters)
+        return network
+
+    def tensors(self, names: Collection[str]) -> State:
+        """Some of its tensors, once it has been read. Of our own files, only these are read again."""
+        if self._is_as_stored and Path(str(self.source)).is_file():
+            with safetensors.safe_open(str(self.source), "pt") as file:
+                found = {name: file.get_tensor(name) for name in names}
+        else:
+            held = self._read().tensors
+            if absent := [name for name in names if name not in held]:
+                raise InputError(f"{self.label} has no {absent[0]}")
+            found = {name: held[name] for name in names}
+        self._require_unchanged(found)
+        return found
+
+    def module(self) -> nn.Module:
+        return network_of(self.source, self.model, self.key)
+
+    def _read(self) -> Network:
         network = read_network(self.source, self.key)
         if network.record:
             self.record = replace(network.record, context={}, order=[])
@@ -42,30 +68,9 @@ class Replicate:
         model = None if isinstance(self.source, nn.Module) else self.model
         if model is not None and shapes_of(network) != shapes_of(read_network(model)):
             network, self._is_as_stored = replace(read_network(self.module()), record=network.record), False
-        self._require_unchanged(network.parameters)
         return network
-
-    def tensors(self, names: Collection[str]) -> State:
-        """Some of its parameters, once it has been read. Of our own files, only these are read again."""
-        if not self._is_as_stored or not Path(str(self.source)).is_file():
-            parameters = self.network().parameters
-            return {name: parameters[name] for name in names}
-        with safetensors.safe_open(str(self.source), "pt") as file:
-            found = {name: file.get_tensor(name) for name in names}
-        self._require_unchanged(found)
-        return found
-
-    def is_same(self, other: "Replicate") -> bool:
-        return self.source is other.source or (isinstance(self.source, Path) and self.source == other.source)
-
-    def module(self) -> nn.Module:
-        return network_of(self.source, self.model, self.key)
 
     def _require_unchanged(self, parameters: State) -> None:
         for name, tensor in parameters.items():
-            if self._checksums.setdefault(name, now := _checksum(tensor)) != now:
+            if self._checksums.setdefault(name, now := int(checksums(tensor.reshape(1, -1)))) != now:
                 raise InputError(f"{self.label} has changed since it was lined up; call bootstrap again")
-
-
-def _checksum(tensor: Tensor) -> int:
-    return int(checksums(tensor.reshape(1, -1)))

@@ -19,7 +19,7 @@ _IMAGES_SHOWN = 36
 def summarise_weights(found: Bootstrap) -> dict[str, Any]:
     firsts: dict[str, list[list[float]]] = {name: [] for name in found.names}
     for number in range(len(found)):
-        state = found.state_dict(number)
+        state = found.parameters(number)
         for name, held in firsts.items():
             held.append(_rounded(state[name].flatten()[:_WEIGHTS_SHOWN]))
     splits = found.variance.to_dict("index") if found.splits_variance else {}
