@@ -5,10 +5,11 @@ Efron, "Bootstrap Methods: Another Look at the Jackknife" (1979), https://doi.or
 
 import difflib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from html import escape
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -112,7 +113,7 @@ class Bootstrap:
     def values(self, name: str) -> Tensor:
         """(replicates, *shape), with units lined up with the reference's. Running statistics have values too."""
         aligner = self._matched.aligner
-        name = name if name in aligner.reference.tensors else self._known(name)
+        name = self._known(name, aligner.reference.tensors)
         scaled = aligner.wiring.scaled.items() if self._rescale else ()
         needed = [name, *(weight for weight, one in scaled if name in (one.bias, one.mean, one.variance))]
         return torch.stack([self._lined_up(n, one.tensors(needed))[name] for n, one in enumerate(self._own)])
@@ -140,7 +141,7 @@ class Bootstrap:
 
     def state_dict(self, number: int) -> State:
         """One replicate with its units lined up. It computes what it did before."""
-        if not isinstance(number, int) or not -len(self) <= number < len(self):
+        if not isinstance(number, Integral) or not -len(self) <= number < len(self):
             raise InputError(f"there are {len(self)} replicates, numbered from 0, and no {number!r}")
         if assumed := self._matched.aligner.wiring.assumed:
             raise InputError(f"the wiring was guessed, so a lined-up network might give other answers. {assumed}")
@@ -296,9 +297,9 @@ class Bootstrap:
         if len(self) < 2:
             raise InputError(_NEEDS_TWO)
 
-    def _known(self, name: str) -> str:
+    def _known(self, name: str, others: Collection[str] = ()) -> str:
         for spelt in (name, plain_name(str(name))):
-            if spelt in self._matched.agreement:
+            if spelt in self._matched.agreement or spelt in others:
                 return spelt
         nearest = difflib.get_close_matches(str(name), self.names, cutoff=0)
         raise InputError(f"the replicates have no parameter {name!r}; the nearest are {', '.join(nearest)}")
