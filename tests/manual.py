@@ -108,14 +108,14 @@ def run_python(example: Example, names: dict[str, object]) -> str:
 
 def run_command(words: list[str], refused: bool = False) -> str:
     expanded = [found for word in words for found in sorted(glob.glob(word)) or [word]]  # noqa: PTH207
-    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
+    with redirect_stdout(io.StringIO()) as printed, redirect_stderr(printed):
         try:
             main(expanded)
             status = 0
         except SystemExit as stop:
             status = stop.code or 0
-    assert status == (2 if refused else 0), f"robustnets {shlex.join(words)}\n{out.getvalue()}{err.getvalue()}"
-    return (err if refused else out).getvalue()
+    assert status == (2 if refused else 0), f"robustnets {shlex.join(words)}\n{printed.getvalue()}"
+    return printed.getvalue()
 
 
 def _is_offline(words: list[str], after_real: bool) -> bool:
