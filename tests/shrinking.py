@@ -67,6 +67,8 @@ class Shrinker:
         small = BUDGET | ({} if "model._target_" in settings else OUR_MODEL) | {"out": "shrunk"}
         small |= {"data": "digits"} if settings.get("data") != "folder" and "data._target_" not in settings else {}
         small |= {"defense.members": 2} if _is_defended(verb, settings) else {}
+        if verb == "train" and "recipe" in settings:  # no other command shares these replicates
+            small |= {"replicates.count": 1, "data.train_images": 200}
         for pattern, more in FURTHER.items():
             small |= more if any(re.fullmatch(pattern, word) for word in words) else {}
         if verb == "report" or (verb == "table" and "checkpoint" not in settings and all("=" in w for w in words[1:])):

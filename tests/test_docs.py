@@ -1,9 +1,9 @@
 """The manual's examples run, and its references are current."""
 
+import ast
 import re
 from pathlib import Path
 
-import nbclient
 import nbformat
 import pandas
 import pytest
@@ -90,11 +90,15 @@ def test_the_python_reference_is_current_and_every_public_name_is_documented():
     assert (ROOT / "docs/api.md").read_text("utf-8") == api_page(), "run: make reference"
 
 
-def test_the_notebooks_run(tmp_path):
-    """In one kernel, whose imports take longer than a notebook does; it forgets all names between them."""
-    books = [nbformat.read(file, as_version=4) for file in sorted(ROOT.glob("notebooks/*.ipynb"))]
-    joined = nbformat.v4.new_notebook(metadata=books[0].metadata)
-    joined.cells = [cell for book in books for cell in (nbformat.v4.new_code_cell("%reset -f"), *book.cells)]
-    nbclient.NotebookClient(joined, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
-    for book in books:
-        assert any("text/html" in output.get("data", {}) for cell in book.cells for output in cell.get("outputs", []))
+@pytest.mark.parametrize("file", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda file: file.name)
+def test_a_notebook_runs_and_displays_a_table(file, folder):
+    """In this process, as a kernel's imports take longer than a notebook does."""
+    book, names, pages = nbformat.read(file, as_version=4), {"__name__": "__main__"}, []
+    nbformat.validate(book)
+    for cell in (cell for cell in book.cells if cell.cell_type == "code"):
+        code = ast.parse(cell.source)
+        last = code.body.pop() if isinstance(code.body[-1], ast.Expr) else None
+        exec(compile(code, file.name, "exec"), names)
+        shown = last and eval(ast.unparse(last), names)
+        pages.append(shown._repr_html_() if hasattr(shown, "_repr_html_") else repr(shown))
+    assert any("<table" in page for page in pages)

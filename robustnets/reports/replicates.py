@@ -59,7 +59,7 @@ def shortness(studies: Sequence[Study]) -> list[str]:
     """A warning, if any replicate stopped short of convergence."""
     if all(_converged(result) is not False for study in studies for result in study.sound_replicates):
         return []
-    return [f"{convergence_sentence(studies)} What is found on them may not hold for networks that have converged."]
+    return [f"{convergence_sentence(studies)} Results may differ for networks that converge; see recipe=converged."]
 
 
 def training_blocks(studies: Sequence[Study]) -> Iterator[Block]:
