@@ -2,6 +2,7 @@
 
 speed: each recipe's images a second.
 race: the processor time to 30% by our verdict. An interrupted baseline goes on from its last save under --out.
+baseline: the race's second half alone.
 tune: the baseline's rate and batch size, on runs of as many images with a cheaper step.
 h100: the full-width network by recipe=long_robust, which aims at 81% clean and 49% robust in 6 minutes.
 """
@@ -87,25 +88,30 @@ def trained(data, recipe, width, clock, options, **settings):
         return rn.load_model(file), seconds
 
 
+def baseline(data, options):
+    steps, network = round(options.epochs * len(data.train) / options.batch_size), build(MODEL, WIDTH, data)
+    plain = Plain(network, data.train, "pgd", 10, steps=steps, batch_size=options.batch_size, rate=options.rate)
+    plain.fit(Path(options.out, f"plain-{steps}x{options.batch_size}-{options.rate}.ckpt"))
+    label = f"plain PGD-10, {options.epochs} epochs"
+    return judged(label, network.eval(), plain.seconds, data, options.images), plain.seconds
+
+
 def race(data, options):
     common.heading("training", "processor seconds", "clean", "robust (95% interval)")
     settings = {"device": "cpu", "seed": options.seed, "validation": 0}  # the baseline does not validate either
     network, mine = trained(data, "fast_robust", WIDTH, time.process_time, options, **settings)
     reached = judged("fast_robust", network, mine, data, options.images)
-
-    steps, network = round(options.epochs * len(data.train) / options.batch_size), build(MODEL, WIDTH, data)
-    plain = Plain(network, data.train, "pgd", 10, steps=steps, batch_size=options.batch_size, rate=options.rate)
-    plain.fit(Path(options.out, f"plain-{steps}x{options.batch_size}-{options.rate}.ckpt"))
-    theirs = judged(f"plain PGD-10, {options.epochs} epochs", network.eval(), plain.seconds, data, options.images)
+    plain_reached, theirs = baseline(data, options)
     if reached < GOAL:
         print(f"\nOurs stayed under {GOAL:.0%}.")
     else:
-        bound = "at most" if theirs >= GOAL else "over"
-        print(f"\nTo {GOAL:.0%}, ours is {bound} {plain.seconds / mine:.1f}x as fast.")
+        print(
+            f"\nTo {GOAL:.0%}, ours is {'at most' if plain_reached >= GOAL else 'over'} {theirs / mine:.1f}x as fast."
+        )
 
 
 def tune(data, options):
-    """The baseline's optimiser and schedule, with fast FGSM on images of half the side: a step costs a thirtieth."""
+    """The baseline's optimiser and schedule, with fast FGSM on images of half the side: a step costs under a tenth."""
 
     def halved(split):
         return rn.Split(functional.avg_pool2d(split.images.float(), 2).round().byte(), split.labels)
@@ -127,12 +133,12 @@ def h100(data, options):
 
 
 def main():
-    parts = {part.__name__: part for part in (speed, race, tune, h100)}
+    parts = {part.__name__: part for part in (speed, race, baseline, tune, h100)}
     parser = common.parser(__doc__)
     parser.add_argument("part", nargs="?", choices=parts, help="by default speed, then race")
-    parser.add_argument("--images", type=int, default=1000, help="judged in the race")
+    parser.add_argument("--images", type=int, default=2000, help="judged in the race")
     parser.add_argument("--seed", type=int, default=0, help="ours, in the race")
-    parser.add_argument("--epochs", type=float, default=0.9, help="the length of the baseline's schedule")
+    parser.add_argument("--epochs", type=float, default=0.95, help="the length of the baseline's schedule")
     parser.add_argument("--batch-size", type=int, default=32, help="the baseline's")
     parser.add_argument("--rate", type=float, default=0.06, help="the baseline's peak learning rate")
     parser.add_argument("--grid", nargs="+", default=["32:0.02", "32:0.06", "128:0.1"], help="to tune: batch size:rate")

@@ -76,6 +76,7 @@ CASES = {
     "recipe.name": ({}, "mine"),
     "recipe.awp": ({"recipe.adversary": "pgd", "recipe.eps": 0.1}, 0.01),
     "recipe.clean_share": ({"recipe.adversary": "pgd", "recipe.eps": 0.1}, 0.5),
+    "recipe.gce": ({"recipe.adversary": "pgd", "recipe.eps": 0.1}, 0.5),
     "recipe.adversary": ({"recipe.eps": 0.1}, "pgd"),
     "recipe.objective": ({"recipe.objective": PGD(0.1, 2)}, PGD(0.1, 3)),
     "recipe.milestones": ({"recipe.schedule": "step"}, [0.3]),

@@ -20,6 +20,7 @@ from robustnets.training.objectives.chosen import objective_of
 from robustnets.training.objectives.cross_entropy import CrossEntropy
 from robustnets.training.objectives.fast_fgsm import FastFGSM, has_collapsed
 from robustnets.training.objectives.gaussian import Gaussian
+from robustnets.training.objectives.generalised import Generalised
 from robustnets.training.objectives.mart import MART
 from robustnets.training.objectives.noisy_fgsm import NoisyFGSM
 from robustnets.training.objectives.pgd import PGD
@@ -56,6 +57,12 @@ def test_cross_entropy_is_the_smoothed_logistic_loss(task):
 def test_pgd_is_the_loss_at_the_worst_corner(task, steps):
     batch, margin, reach = task
     assert losses(PGD(EPS, steps), batch) == pytest.approx(logistic(margin - EPS * reach), abs=1e-6)
+
+
+def test_generalised_cross_entropy_at_the_worst_corner(task):
+    batch, margin, reach = task
+    expected = (1 - expit(margin - EPS * reach) ** 0.6) / 0.6
+    assert losses(Generalised(PGD(EPS, 2), 0.6), batch) == pytest.approx(expected, abs=1e-6)
 
 
 def test_pgd_stays_in_the_range_of_images(task):

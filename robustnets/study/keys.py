@@ -19,7 +19,7 @@ _PLAIN_LOOP = {
     "keep": "best",
     "extra_share": 0.5,
 }
-_ROBUST = {"norm": "linf", "awp": 0, "sigma": 0, "clean_share": 0}
+_ROBUST = {"norm": "linf", "awp": 0, "sigma": 0, "clean_share": 0, "gce": 0}
 ADDED_LATER: dict[str, dict[str, Any]] = {
     "recipe": _PLAIN_LOOP | {"pgd_steps": 5, "guard": False, "cutout": 0, "beta": 6, **_ROBUST},
     "retraining.recipe": _PLAIN_LOOP | {"beta": 6, **_ROBUST},

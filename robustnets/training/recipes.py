@@ -23,6 +23,7 @@ from robustnets.training.settings import (
 )
 
 _STEP_FACTOR = 0.1  # at each milestone, as in Rice, Wong and Kolter, 2020: https://arxiv.org/abs/2002.11569
+_WITH_AN_ADVERSARY = ("awp", "clean_share", "gce")
 
 Adversary = Literal["none", "fgsm", "nfgsm", "pgd", "trades", "mart"]
 
@@ -76,6 +77,8 @@ class Recipe(Checked):
     """The weight of robustness in TRADES and MART."""
     awp: Annotated[Share, Field(lt=1)] = 0.0
     """Adversarial weight perturbation: its size as a share of each layer's norm, such as 0.01."""
+    gce: Share = 0.0
+    """Above 0, the q of generalised cross-entropy on the adversary's loss: hopeless images count for less."""
     sigma: Annotated[Number, Field(ge=0, le=10)] = 0.0
     """The standard deviation of Gaussian noise on the training images, as `certify` will add it."""
     objective: Callable[..., Any] | None = None
@@ -146,7 +149,7 @@ class Recipe(Checked):
                 "recipe.objective is the whole loss: use it with recipe=sgd, or with recipe.adversary=none "
                 "and recipe.label_smoothing=0"
             )
-        for name in ("awp", "clean_share"):
+        for name in _WITH_AN_ADVERSARY:
             if getattr(self, name) and self.adversary == "none":
                 raise ValueError(f"recipe.{name} needs one of our adversaries, as in recipe=pgd, trades or mart")
         if self.adversary != "none" and "eps" not in self.model_fields_set:
@@ -171,7 +174,7 @@ class Recipe(Checked):
 
     def against(self, adversary: str, eps: float) -> Self:
         """This recipe with another objective: that adversary, guarded, in an L-infinity ball."""
-        unused = {"awp": 0, "clean_share": 0} if adversary == "none" else {}
+        unused = dict.fromkeys(_WITH_AN_ADVERSARY, 0) if adversary == "none" else {}
         return self.of(self, **unused, adversary=adversary, norm="linf", eps=eps, guard=True, objective=None)
 
     def rate_at(self, done: float) -> float:

@@ -5,6 +5,7 @@ from robustnets.training.objectives.awp import AWP
 from robustnets.training.objectives.cross_entropy import CrossEntropy
 from robustnets.training.objectives.fast_fgsm import FastFGSM
 from robustnets.training.objectives.gaussian import Gaussian
+from robustnets.training.objectives.generalised import Generalised
 from robustnets.training.objectives.mart import MART
 from robustnets.training.objectives.noisy_fgsm import NoisyFGSM
 from robustnets.training.objectives.pgd import PGD
@@ -32,7 +33,7 @@ def objective_of(recipe: Recipe) -> Objective:
 
 
 def in_effect(objective: Objective, recipe: Recipe, *, attacks: bool, collapsed: bool) -> Objective:
-    """What a step minimises: `objective` with the recipe's weight perturbation and noise.
+    """What a step minimises: `objective` with the recipe's weight perturbation, generalised loss and noise.
 
     Until it `attacks`, cross-entropy takes its place; and once it has `collapsed`, its fallback does.
     """
@@ -42,4 +43,6 @@ def in_effect(objective: Objective, recipe: Recipe, *, attacks: bool, collapsed:
         objective = objective.fallback
     if recipe.awp and isinstance(objective, Adversarial):
         objective = AWP(objective, recipe.awp)
+    if recipe.gce and attacks:
+        objective = Generalised(objective, recipe.gce)
     return Gaussian(recipe.sigma, objective) if recipe.sigma else objective
