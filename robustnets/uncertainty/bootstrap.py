@@ -6,7 +6,7 @@ Efron, "Bootstrap Methods: Another Look at the Jackknife" (1979), https://doi.or
 import difflib
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import cached_property
 from html import escape
 from numbers import Integral
@@ -15,18 +15,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from robustnets.distribution.alignment import Aligner, Orders, scrambled
-from robustnets.distribution.networks import as_list, is_copy, model_among, require_usable, shapes_of
-from robustnets.distribution.symmetries import aligner_for
+from robustnets.distribution.networks import as_list, model_among
 from robustnets.errors import InputError, require_count
 from robustnets.hardware import pick_device
-from robustnets.seeds import generator_for
-from robustnets.storage.checkpoints import Network, Weights
+from robustnets.storage.checkpoints import Weights
 from robustnets.storage.contents import State, plain_name
-from robustnets.uncertainty.agreement import NULLS, agreement, unaligned_lines
+from robustnets.uncertainty.agreement import unaligned_lines
+from robustnets.uncertainty.matching import Matched, match
 from robustnets.uncertainty.predictions import OutOfBag, Predictions, inputs_of, log_probabilities, out_of_bag
 from robustnets.uncertainty.replicates import Replicate
-from robustnets.uncertainty.variance import NO_CONTRAST, BesideSeeds, Crossed, Interval, Moments, contrast_of, interval
+from robustnets.uncertainty.variance import NO_CONTRAST, BesideSeeds, Crossed, Interval, contrast_of, interval
 
 if TYPE_CHECKING:
     import pandas
@@ -59,19 +57,6 @@ def bootstrap(
         key: which network to take from checkpoints that hold several, such as `model_ema`.
     """
     return Bootstrap(replicates, reference, model=model, seeds=seeds, shape=shape, rescale=rescale, key=key).matched()
-
-
-@dataclass(frozen=True)
-class _Matched:
-    aligner: Aligner
-    orders: list[Orders]
-    """Of each replicate, and then of each of the seeds."""
-    moments: Moments
-    agreement: dict[str, dict[str, Any]]
-    references: list[int]
-    """The numbers of those that are the reference itself, as whatever file or object it was given."""
-    repeats: int
-    """How many replicates have an earlier one's weights."""
 
 
 class Bootstrap:
@@ -160,7 +145,7 @@ class Bootstrap:
     def notes(self) -> list[str]:
         """What was assumed, and what the standard errors mean if these are not plain bootstrap replicates."""
         notes = [assumed] if (assumed := self._matched.aligner.wiring.assumed) else []
-        if repeats := self._matched.repeats:
+        if repeats := len(self) - len({one.checksum for one in self._own}):
             notes.append(
                 f"{repeats} of the replicates repeat{'s' * (repeats == 1)} another's weights, so the standard errors "
                 "are too small. (A state dict shares its network's tensors: keep a copy.deepcopy of it.)"
@@ -254,37 +239,8 @@ class Bootstrap:
         return [f"{len(self)} replicate{'s' * (len(self) > 1)}.", *self.notes, *unaligned_lines(self.unaligned)]
 
     @cached_property
-    def _matched(self) -> _Matched:
-        reference = self._reference.network()
-        require_usable(reference, self._reference.label, shapes := shapes_of(reference))
-
-        def read(replicate: Replicate) -> Network:
-            require_usable(network := replicate.network(), replicate.label, shapes, self._reference.label)
-            return network
-
-        aligner = aligner_for(reference, map(read, self._own), self._reference.model, self._shape)
-        # Made at once: small tensors that were kept from each pass would keep the allocator from reusing the large.
-        orders = [[torch.empty(len(units), dtype=torch.int64) for units in aligner.wiring.units] for _ in self._all]
-        moments, found, references = Moments(), [], []
-        for number, (one, kept) in enumerate(zip(self._all, orders, strict=True)):
-            order, cosines = aligner.match(network := read(one))
-            for place, own in zip(kept, order, strict=True):
-                place.copy_(own)
-            found.append(cosines)
-            if number < len(self):
-                moments.add(aligner.apply(network.parameters, order, self._rescale))
-            if is_copy(network, reference):
-                references.append(number)
-        del network
-        # The reference agrees with itself, which says nothing.
-        others = [number for number in range(len(self)) if number not in references] or [0]
-        nulls = [
-            aligner.match(scrambled(self._own[others[null % len(others)]].network(), generator_for("null", null)))[1]
-            for null in range(NULLS)
-        ]
-        words = agreement(reference.parameters, aligner.wiring, [found[number] for number in others], nulls)
-        repeats = len(self) - len({one.checksum for one in self._own})
-        return _Matched(aligner, orders, moments, words, references, repeats)
+    def _matched(self) -> Matched:
+        return match(self._own, self._all[len(self) :], self._reference, self._shape, self._rescale)
 
     @cached_property
     def _contrast(self) -> BesideSeeds | Crossed | None:

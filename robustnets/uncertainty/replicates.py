@@ -25,6 +25,8 @@ class Replicate:
         self.label, self.model, self.key = label_of(source, label), model, key
         self.record: Record | None = None
         """Known once it has been read."""
+        self.checksum = 0
+        """Of its weights, whatever the order of their units. Known once it has been read."""
         self._checksums: dict[str, int] = {}
         self._is_as_stored = False
 
@@ -33,15 +35,11 @@ class Replicate:
         is_replicate = self.record and self.record.kind == "replicate" and "design" in self.record.settings
         return Design(**self.record.settings["design"]) if self.record and is_replicate else None
 
-    @property
-    def checksum(self) -> int:
-        """Of the weights that have been read, whatever the order of their units."""
-        return hash(frozenset(self._checksums.items()))
-
     def network(self) -> Network:
         """Under the names of the model's tensors, if there is a model."""
         network = self._read()
         self._require_unchanged(network.parameters)
+        self.checksum = hash(frozenset((name, self._checksums[name]) for name in network.parameters))
         return network
 
     def tensors(self, names: Collection[str]) -> State:
