@@ -118,7 +118,7 @@ def test_evaluate_a_sweep_report_and_python_lead_to_the_same_table(here, small, 
 
     attack = {"name": "whitebox", "clean_images": 1}
     radii = {"linf": [0.5 / 255, "0.10"], "l2": 128 / 255}
-    table = rn.table("ckpts/*/*.pt", linear(), small, eps=radii, images=IMAGES, attack=attack, baseline="plain")
+    table = rn.table("ckpts/*/*.pt", linear, small, eps=radii, images=IMAGES, attack=attack, baseline="plain")
     assert table.to_markdown() == expected[1] and list(table.frame.index) == ["plain", "ridge"]
 
 
@@ -227,7 +227,9 @@ def test_the_paragraph_states_what_ran_and_a_failed_check_is_marked(here, small)
     assert table.frame.notes["wrong"] == "linf 2/255: check failed"
 
     attack |= {"names": ["fgsm"]}
-    one_step = str(rn.table(network, data=small, eps="2/255", images=8, attack=attack, progress=False).methods)
+    table = rn.table("ckpts/plain/best.pt", linear(), small, eps=0.1, images=IMAGES, attack=attack, progress=False)
+    assert table.frame.clean["plain"] == pytest.approx(exactly("ckpts/plain/best.pt", small, 0).mean())
+    one_step = str(table.methods)
     assert "had not converged" in usual and "masked gradients" in one_step and "converged" not in one_step
 
 
