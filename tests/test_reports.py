@@ -257,6 +257,12 @@ def test_the_checklist_ticks_only_what_was_tested(tmp_path):
     assert "1 passed, 2 failed" in sentences[2] and "earlier release" not in page
 
 
+def test_a_deep_file_is_called_by_its_first_folders(tmp_path):
+    for file, right in (("pgd/version_3/checkpoints/last.ckpt", 500), ("plain/version_0/checkpoints/last.ckpt", 100)):
+        store_checkpoint(tmp_path, file, right)
+    assert "10.0% for plain/…/last.ckpt to 50.0% for pgd/…/last.ckpt" in written(tmp_path)[1][0]
+
+
 def test_radii_too_close_to_tell_fail_no_check(tmp_path):
     for eps in (0.5, 1):
         store_checkpoint(tmp_path, "a.pt", 700, eps / 255)

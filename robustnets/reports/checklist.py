@@ -89,6 +89,7 @@ def _recorded(verdict: Verdict) -> Iterator[Item]:
         "With any image allowed, at most 15% of a sample stayed right.",
         "With any image allowed, over 15% of a sample stayed right.",
     )
+    is_open = (verdict.remaining or 0) > _MATTERS  # else the adaptive attack was added, and has converged
     more = "" if verdict.remaining is None else f"{100 * verdict.remaining:.1f} points"
     yield item(
         "The attack has converged",
@@ -96,7 +97,7 @@ def _recorded(verdict: Verdict) -> Iterator[Item]:
         f"From its last doubling of steps, a longer one would take about {more}."
         if more
         else "Thrice the steps added little.",
-        "It was still gaining at its end." + f" A longer one may take {more} more." * bool(more),
+        "It was still gaining at its end." + f" A longer one may take {more} more." * is_open,
         "It needs an iterative white-box attack, and images that it left standing.",
     )
     yield item(

@@ -101,7 +101,7 @@ def _close(studies: Sequence[Study]) -> Claim:
         evidence.append(f"{study.title}: {comparison.ratio_text(level)} times as far ({_FINDINGS[findings[-1]]}).")
     needs = "It needs this version's `robustnets fit`, on at least two bootstrap and two seed replicates."
     ratios = span([comparison.ratio or 0 for _, comparison in compared], "{:.2f}")
-    within = f" (interval{'s all within' * (len(compared) > 1)} {span(ends, '{:.2f}')})" * (math.inf not in ends)
+    within = f" (surely {span(ends, '{:.2f}')})" * (math.inf not in ends)
     return Claim(
         "They are very close to those from training with different seeds.",
         f"In every model, a bootstrap replicate's laws are surely less than {MOST_RATIO:g} times as far from a seed "

@@ -68,7 +68,7 @@ def verdict_blocks(studies: Sequence[Study], examples: bool) -> Iterator[Block]:
         elif room < 0:
             hidden[result] = "Its images are left out to keep this page small; they are in the verdict's file."
     sweep, exported = Sweep(studies), list(names)[:_EXPORTED]
-    opened = next((result for result in names if result.verdict.examples), next(iter(names or labels)))
+    opened = max(names or labels, key=_has_to_show)
 
     def panel(result: Result) -> Iterator[Block]:
         name, opening = names.get(result, ""), _opening(result, labels[result])
@@ -87,6 +87,11 @@ def verdict_blocks(studies: Sequence[Study], examples: bool) -> Iterator[Block]:
     yield from panel(opened)
     yield Block(f"The other {len(labels) - 1} verdicts", panel="closed")
     yield from (replace(block, level=block.level + 1) for one in labels if one is not opened for block in panel(one))
+
+
+def _has_to_show(result: Result) -> tuple[bool, bool]:
+    outcomes = [example.outcome for example in result.verdict.examples]
+    return "fooled" in outcomes, bool(outcomes)
 
 
 def _overview_row(result: Result, label: Mapping[str, str], anchor: str, is_replaced: bool) -> dict[str, Any]:

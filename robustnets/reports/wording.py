@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import PureWindowsPath
 
 from robustnets.reports.naming import describe_defense
 from robustnets.reports.paper.entries import file_of, typed_eps
+from robustnets.reports.paper.paths import abridged
 from robustnets.reports.paper.rows import differences_in_words
 from robustnets.reports.results import Result
 from robustnets.reports.studies import Study, grouped, shown, swept, told_apart
@@ -68,13 +68,10 @@ def is_defended(result: Result) -> bool:
 
 
 def with_file_names(studies: Sequence[Study]) -> list[Study]:
-    """The same studies under titles in words. A user's checkpoint is called by the end of its path that tells it from
-    the others."""
-    paths = {study: path for study in studies if (path := _checkpoint_of(study))}
-    distinct, length = set(paths.values()), 1
-    while len({path.parts[-length:] for path in distinct}) < len({path.parts for path in distinct}):
-        length += 1
-    names = {study: "/".join(path.parts[-length:]) for study, path in paths.items()}
+    """The same studies under titles in words. A user's checkpoint is called by its file."""
+    files = {study: file for study in studies for file in map(file_of, study.verdicts) if file}
+    short = abridged(list(files.values()))
+    names = {study: short[file] for study, file in files.items()}
     for name, alike in grouped(names, names.__getitem__).items():
         facts = [{"images": max(len(one.verdict.clean.per_image) for one in study.verdicts)} for study in alike]
         facts = [dict(study.origin) | own for study, own in zip(alike, facts, strict=True)]
@@ -108,8 +105,3 @@ def _without_keys(title: str) -> str:
 
 def _reading_order(result: Result) -> tuple[str, float, bool, float]:
     return result.verdict.norm, result.verdict.eps, is_defended(result), result.settings.get("defense.fraction", 0)
-
-
-def _checkpoint_of(study: Study) -> PureWindowsPath | None:
-    file = next(filter(None, map(file_of, study.verdicts)), None)
-    return PureWindowsPath(file) if file else None  # either slash

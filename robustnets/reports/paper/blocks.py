@@ -14,11 +14,14 @@ def paper_blocks(tables: Sequence[PaperTable]) -> Iterator[Block]:
         text = "The folder tables, beside this page, has it as LaTeX, Markdown and CSV, with the paragraph's BibTeX."
         yield Block("The table for a paper", 2, text)
     for table in shown:
-        yield Block(text=" ".join([table.caption, *table.notes]))
+        yield Block("On other images" * (table is not shown[0]), text=" ".join([table.caption, *table.notes]))
+        headings = ["Model", *(column.heading for column in table.columns)]
         for title, lines in table.parts().items():
-            headings = [title, *(column.heading for column in table.columns)]
             rows = [[name, *(Cell(*cell, style="number") for cell in cells)] for name, cells in lines]
-            as_they_are = {heading: heading for heading in headings}
-            yield Block(table=[dict(zip(headings, row, strict=True)) for row in rows], headings=as_they_are)
+            yield Block(
+                text=f"{title}, in points:" * (title not in headings),  # a phone shows no heading for the names
+                table=[dict(zip(headings, row, strict=True)) for row in rows],
+                headings={heading: heading for heading in headings},
+            )
         yield Block(code=table.to_latex(), folded="Its LaTeX")
         yield Block("For the methods section", text=str(table.methods))

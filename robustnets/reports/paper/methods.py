@@ -202,6 +202,7 @@ def _statistics(cells: Sequence[Cell], baseline: str | None, intervals: bool) ->
         )
     if baseline is not None:
         how = f", with Bonett and Price's 95% interval{_cite('bonett2012adjusted')}" * intervals
+        how += ", extended likewise" * bool(intervals and is_mean)
         spread = "; their ± is the root of the sum of both rows' variances over seeds" * bool(seeds)
         yield f"Differences from {baseline} are paired by image{how}{spread}."
 

@@ -31,6 +31,18 @@ def relative(files: Sequence[str]) -> dict[str, str]:
     return {file: "/".join(own[shared:]) for file, own in parts.items()}
 
 
+def abridged(files: Sequence[str]) -> dict[str, str]:
+    """Each file's name, after as many of its first folders as tell them all apart: `pgd/seed0/…/last.ckpt`."""
+    paths = {file: path.split("/") for file, path in relative(files).items()}
+    depth = 1
+    while len({tuple(parts[:depth]) for parts in paths.values()}) < len(set(map(tuple, paths.values()))):
+        depth += 1
+    return {
+        file: "/".join([*parts[:depth], "…", parts[-1]] if len(parts) > depth + 2 else parts)
+        for file, parts in paths.items()
+    }
+
+
 def without_seeds(files: Sequence[str], seeds: str) -> dict[str, str]:
     """Each path without its ending and its seed, so that the seeds of one model become equal.
 

@@ -77,9 +77,8 @@ def notes_on(rows: Sequence[Row], settings: TableSettings) -> list[str]:
 def differences_in_words(facts: Sequence[Mapping[str, Any]]) -> list[list[str]]:
     """For each, in words, as few of its settings as set it apart from the others."""
     # Names first, such as the defense's; a hash only if nothing else differs.
-    keys = sorted(
-        differing(facts), key=lambda key: (not key.endswith(("name", "names")), key.endswith(("code", "hash")))
-    )
+    keys = sorted(differing(facts), key=lambda key: key == "images")
+    keys.sort(key=lambda key: (not key.endswith(("name", "names")), key.endswith(("code", "hash"))))
     words: list[list[str]] = [[] for _ in facts]
     for key in keys:
         for alike in grouped(range(len(facts)), lambda place: tuple(words[place])).values():
@@ -93,6 +92,8 @@ def _spelt(key: str, value: Any) -> str:
         return " + ".join(value or ["adaptive"])
     if key == "defense.name":
         return {"none": "undefended", "replicates": "mean of replicates"}.get(value, f"{value} defense")
+    if key == "images":
+        return f"on {value:,} images"
     if value is None:
         return ""
     return str(value) if key.endswith("name") else f"{key}={shown(key, value)}"
