@@ -1,3 +1,4 @@
+import gc
 import os
 import shlex
 
@@ -36,6 +37,10 @@ def _seeded():
 def _no_earlier_folders(monkeypatch):
     """A process remembers the folders that it has loaded, and another test's copy of one could prove what it held."""
     monkeypatch.setattr(seen, "_folders", {})
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else each full collection walks all that torch imported, which takes a third of a second
 
 
 def pytest_runtest_setup(item):

@@ -157,9 +157,6 @@ def test_a_replaced_file_never_shares_a_row_with_its_older_self(finished, cli, t
     ("words", "named"),
     [
         ("table.baseline=plian", ["plian", "plain, ridge"]),
-        ("table.baseline=*.pt", ["fits the rows plain, ridge"]),
-        ("table.names=[a,b,c]", ["3 names", "plain, ridge"]),
-        ("table.names={rigde:Ours}", ["rigde", "plain, ridge"]),
         ("attack.eps=2/255,8", ["attack.eps=8", "8/255"]),
         ("attack.eps=2/255,l1:5", ["l1", "linf, l2"]),
         ("attack.eps=2/255,8/255,0.5 attack.norm=linf,l2", ["2 norms", "3 radii", "l2:0.5"]),
@@ -175,18 +172,27 @@ def test_a_wrong_table_is_refused_before_any_work(here, words, named):
 
 
 @pytest.mark.parametrize(
-    "content",
+    ("settings", "named"),
     [
-        b"not a checkpoint",
-        {"other.weight": torch.ones(2, 2)},
-        {"2.weight": torch.full((10, 192), torch.nan), "2.bias": torch.ones(10)},
+        ({"baseline": "*.pt"}, "fits the rows plain, ridge"),
+        ({"names": "[a,b,c]"}, "3 names.*plain, ridge"),
+        ({"names": "{rigde:Ours}"}, "rigde.*plain, ridge"),
     ],
 )
-def test_one_bad_file_is_named_before_any_work(here, content):
-    bad = Path("ckpts/ridge/seed2.pt")
-    bad.write_bytes(content) if isinstance(content, bytes) else torch.save(content, bad)
+def test_so_are_wrong_names_in_python(finished, small, tmp_path, settings, named):
+    with pytest.raises(rn.InputError, match=named):
+        rn.table(finished / "ckpts", linear, small, out=tmp_path / "new", **settings)
+    assert not (tmp_path / "new").exists()
+
+
+def test_each_bad_file_is_named_before_any_work(here):
+    bad = [Path(f"ckpts/ridge/seed{number}.pt") for number in (2, 3, 4)]
+    torch.save({"2.weight": torch.full((10, 192), torch.nan), "2.bias": torch.ones(10)}, bad[0])
+    torch.save({"other.weight": torch.ones(2, 2)}, bad[1])
+    bad[2].write_bytes(b"not a checkpoint")
     message = here(f"table {TABLE} out=new", status=2)
-    assert str(bad) in message and "seed1" not in message and not Path("new").exists()
+    assert all(str(file) in message for file in bad) and "NaN" in message
+    assert "seed1" not in message and not Path("new").exists()
 
 
 def test_a_dry_run_shows_the_rows_and_columns(here):
@@ -202,7 +208,7 @@ def test_all_images_and_files_that_rebuild_themselves_beside_a_users(here, repli
     command = "table ours.safetensors ckpts/plain/best.pt model._target_=toys.linear data=digits attack.eps=0"
     command += " attack=whitebox"
     assert "all 600 test images" in here(f"{command} attack.images=all")
-    assert "Compute: nothing" in here(f"{command} attack.images=600")
+    assert "Compute: nothing" in here(f"{command} attack.images=600 dry_run=true")
     ours = rows_in("runs/paper/table.csv")["ours"]
     assert float(ours["clean"]) == pytest.approx(rn.load_results(replicates[2].parents[1]).test_accuracy[2])
 

@@ -91,8 +91,8 @@ def documented() -> dict[str, Any]:
     for thing in things:
         visible = vars(sys.modules[thing.__module__])
         for word in re.findall(r"\w+", " ".join(entry.gives for entry in entries_of(thing))):
-            for kind in get_args(visible.get(word)) or [visible.get(word)]:
-                is_ours = inspect.isclass(kind) and kind.__module__.startswith("robustnets.")
+            for kind in filter(inspect.isclass, get_args(visible.get(word)) or [visible.get(word)]):
+                is_ours = kind.__module__.startswith("robustnets.")
                 if is_ours and kind not in things and kind.__name__ not in _OPAQUE:
                     things.append(kind)
     named: dict[str, Any] = {}
