@@ -69,6 +69,9 @@ class Plain(lightning.LightningModule):
         sgd = torch.optim.SGD(self.parameters(), lr=self.rate, momentum=0.9, weight_decay=5e-4, nesterov=True)
         return [sgd], [{"scheduler": torch.optim.lr_scheduler.LambdaLR(sgd, share), "interval": "step"}]
 
+    def on_train_start(self):
+        self.began = time.process_time()  # a resumed run first ends the epoch that it was saved in
+
     def on_train_epoch_start(self):
         torch.manual_seed(self.global_step)
         self.began = time.process_time()
