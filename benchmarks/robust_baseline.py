@@ -70,7 +70,7 @@ class Plain(lightning.LightningModule):
         return [sgd], [{"scheduler": torch.optim.lr_scheduler.LambdaLR(sgd, share), "interval": "step"}]
 
     def on_train_start(self):
-        self.began = time.process_time()  # a resumed run first ends the epoch that it was saved in
+        self.began = time.process_time()  # Lightning resumes without calling on_train_epoch_start
 
     def on_train_epoch_start(self):
         torch.manual_seed(self.global_step)
