@@ -38,7 +38,7 @@ def test_a_clear_image_gets_few_members_and_a_tie_gets_all():
     defended, rows = rn.RandomEnsemble(model, {}, fraction=0, weight_noise=0.01, members=20, seed=0), []
     defended.predict(torch.ones(1, 2, 1, 1))
     defended.base.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
-    for pixels, members in (([1, 0], 2), ([0.5, 0.5], 20)):
+    for pixels, members in (([1, 0], 4), ([0.5, 0.5], 20)):
         rows.clear()
         defended.predict(torch.tensor(pixels).float().view(1, 2, 1, 1).expand(512, -1, -1, -1))
         assert sum(rows) == 512 * members
@@ -121,7 +121,7 @@ def test_sharing_the_undrawn_part_changes_no_output(model, scope, options):
 
 @torch.no_grad()
 def test_an_undrawn_part_that_is_kept_over_rounds_belongs_to_its_image(base, laws, digits, monkeypatch):
-    monkeypatch.setattr("robustnets.defense.undrawn._MOST_KEPT", 500_000)
+    monkeypatch.setattr("robustnets.defense.undrawn._MOST_KEPT", 2_000_000)
     monkeypatch.setattr("robustnets.defense.workload._FEWEST_WORTHS", 1)
     monkeypatch.setattr("robustnets.defense.workload._CACHED", 1)
     defended, images = rn.RandomEnsemble(base, laws, fraction=0.1, members=20), digits.test.images[:40] / 255

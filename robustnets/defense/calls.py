@@ -1,16 +1,19 @@
 """Running the drawn members of some images, in as few calls of the base as stay in the cache."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from robustnets.defense.patches import LARGEST_PATCH, Patches
+from robustnets.defense.rounding import Rounding
 from robustnets.defense.sampler import Sampler, select
 from robustnets.defense.sources.protocol import Draw
-from robustnets.defense.undrawn import Undrawn, images_kept
+from robustnets.defense.undrawn import Kept, Undrawn, images_kept
 from robustnets.defense.workload import Workload
 
 _WORTH_PARTING = 0.1  # of a network's work; a layer with less saves less than the further rounds cost, as in VGG16
@@ -26,41 +29,94 @@ class Group:
     draws: list[Draw]
     places: Tensor
     """(images, members): the row of `draws` that each member has."""
-    per_call: int
-    undrawn: Undrawn | None
+    work: Workload
+    rounding: Rounding | None
+    """If its members run in bfloat16."""
+    kept: Kept | None = None
+    padded: bool = False
+    """Whether its number of images is one of chance, as that of the open ones is."""
 
     def logits(self, members: range, rows: Tensor) -> Tensor:
         """(members, rows, classes), for the images `rows`. They ascend, and are all the images at first."""
         picks = self.places[:, members.start : members.stop].index_select(0, rows).flatten()
         owners = rows[:, None].expand(-1, len(members)).contiguous().flatten()
-        if (calls := math.ceil(len(picks) / self.per_call)) == 1:
+        count, per_call = len(picks), self.work.per_call
+        by_chance = len(rows) < len(self.images) or (self.padded and len(rows) > 1)
+        if by_chance and (spare := _spare_rows(count % per_call, self.work)):
+            picks, owners = (torch.cat([one, one[-1].expand(spare)]) for one in (picks, owners))
+        if len(picks) <= per_call:
             logits = self._run(picks, owners)
-        else:  # of even sizes, as each has a fixed cost
-            logits = torch.cat(list(map(self._run, picks.tensor_split(calls), owners.tensor_split(calls))))
-        return logits.float().reshape(len(rows), len(members), -1).transpose(0, 1)
+        else:
+            logits = torch.cat(list(map(self._run, picks.split(per_call), owners.split(per_call))))
+        return logits[:count].reshape(len(rows), len(members), -1).transpose(0, 1)
+
+    def exact_logits(self, members: range, rows: Tensor) -> Tensor:
+        """As `logits`, in float32."""
+        places = self.places[rows, members.start : members.stop]
+        few = replace(self, images=rows_of(self.images, rows), places=places, rounding=None, padded=True)
+        return torch.cat([part.logits(range(len(members)), all_rows(part)) for part in few.parted()], 1)
+
+    def parted(self) -> Iterator["Group"]:
+        """Into as many images as can have what their members share kept at once."""
+        name = (self.sampler.first_site if self.rounding else self.sampler.sparse_site) or ""
+        count, members = self.places.shape
+        layer = self.work.layers.get(name) if members > 1 and not _may_differentiate() else None
+        if layer and self.rounding and not (layer.first and layer.patch <= LARGEST_PATCH):
+            layer = None
+        kind = Patches if self.rounding else Undrawn
+        most = images_kept(kind.bytes_each(layer)) if layer else count
+        if layer and count > most and layer.work < _WORTH_PARTING * self.work.work:
+            layer, most = None, count
+        # That layer reads its input a channel at a time, and itself gives the layout that the later ones want.
+        images = self.images.contiguous(
+            memory_format=torch.contiguous_format if layer and layer.first else self.work.layout
+        )
+        size = math.ceil(count / math.ceil(count / most))
+        for first in range(0, count, size):
+            some, places = images[first : first + size], self.places[first : first + size]
+            yield replace(self, images=some, places=places, kept=kind(name, layer, len(some)) if layer else None)
 
     def _run(self, picks: Tensor, owners: Tensor) -> Tensor:
-        shared = (self.undrawn, owners) if self.undrawn else None
-        return self.sampler.run(self.base, rows_of(self.images, owners), select(self.draws, picks), shared)
+        draws, shared = select(self.draws, picks), (self.kept, owners) if self.kept else None
+        if self.rounding:
+            # These images may take a branch that bfloat16 cannot. Any other error comes again in float32.
+            with suppress(Exception):
+                return self.sampler.run(self.base, rows_of(self.images, owners), draws, shared, self.rounding).float()
+            self.rounding = self.kept = shared = None
+        return self.sampler.run(self.base, rows_of(self.images, owners), draws, shared).float()
+
+
+@dataclass
+class Fixed:
+    """Some images, for members that all of them share."""
+
+    images: Tensor
+    work: Workload
+    run: Callable[[Tensor, int], Tensor]
+    """From images and a member's number to its logits."""
+
+    def logits(self, members: range, rows: Tensor) -> Tensor:
+        """(members, rows, classes), for the images `rows`."""
+        return torch.stack([self.run(rows_of(self.images, rows), member) for member in members]).float()
 
 
 def groups(
-    sampler: Sampler, base: nn.Module, images: Tensor, members: int, generator: torch.Generator, work: Workload
+    sampler: Sampler,
+    base: nn.Module,
+    images: Tensor,
+    members: int,
+    generator: torch.Generator,
+    work: Workload,
+    rounding: Rounding | None,
 ) -> Iterator[Group]:
-    """Draw the members of all `images`, and part them into those whose undrawn layer can be kept at once."""
+    """Draw the members of all `images`."""
     draws = sampler.sample(base, images, members * len(images), generator)
     places = torch.arange(members * len(images), device=images.device).view(members, -1).T
-    name = sampler.sparse_site or ""
-    layer = work.layers.get(name) if members > 1 and not _may_differentiate() else None
-    if layer and len(images) > images_kept(layer) and layer.work < _WORTH_PARTING * work.work:
-        layer = None
-    # That layer reads its input a channel at a time, and itself gives the layout that the later ones want.
-    images = images.contiguous(memory_format=torch.contiguous_format if layer and layer.first else work.layout)
-    size = math.ceil(len(images) / math.ceil(len(images) / images_kept(layer))) if layer else len(images)
-    for first in range(0, len(images), size):
-        some = images[first : first + size]
-        undrawn = Undrawn(name, layer, len(some)) if layer else None
-        yield Group(sampler, base, some, draws, places[first : first + size], work.per_call, undrawn)
+    return Group(sampler, base, images, draws, places, work, rounding).parted()
+
+
+def all_rows(part: Group | Fixed) -> Tensor:
+    return torch.arange(len(part.images), device=part.images.device)
 
 
 def rows_of(images: Tensor, rows: Tensor) -> Tensor:
@@ -68,6 +124,14 @@ def rows_of(images: Tensor, rows: Tensor) -> Tensor:
     if images.is_contiguous():
         return images.index_select(0, rows)
     return images.movedim(1, -1).index_select(0, rows).movedim(-1, 1)
+
+
+def _spare_rows(rows: int, work: Workload) -> int:
+    """How many to add, so that calls are of few sizes: for each new size, a CPU compiles every convolution again."""
+    if not work.layers:
+        return 0
+    step = work.worth_a_call << (rows // (8 * work.worth_a_call)).bit_length()  # at most a quarter, or a call's worth
+    return min(-rows % step, work.per_call - rows)
 
 
 def _may_differentiate() -> bool:

@@ -5,24 +5,25 @@ import json
 import math
 import random
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from robustnets.defense.calls import groups, rows_of
+from robustnets.defense.calls import Fixed, Group, all_rows, groups
+from robustnets.defense.combining import log_mean_probability, log_vote_shares
 from robustnets.defense.exporting import RealNetwork, is_exporting
+from robustnets.defense.precision import Trials
+from robustnets.defense.rounding import Rounding
+from robustnets.defense.rounds import settled_labels
 from robustnets.defense.sampler import Sampler
 from robustnets.defense.settings import EnsembleSettings
 from robustnets.defense.sites import own_copy
 from robustnets.defense.sources import Source
 from robustnets.defense.sources.protocol import Draw
 from robustnets.defense.sources.stored import describe, restore
-from robustnets.defense.stopping import next_look, settled
 from robustnets.defense.workload import Workload, workload_of
 from robustnets.distribution.laws import Law, Laws
 from robustnets.errors import InputError
@@ -31,14 +32,12 @@ from robustnets.outputs import logits_in
 from robustnets.quantities import takes
 from robustnets.seeds import derive_seed
 
-Ask = Callable[[range, Tensor], Tensor]
-"""From some members and the rows of some images to their logits, (members, rows, classes)."""
-
 _DRAWN_AT_ONCE = 2**16  # numbers, for each image that a call of the base may take
 _EXPORT_FROZEN = "an exported graph cannot draw afresh: export defended.freeze(seed), which is one fixed ensemble"
 _LOGITS_KEPT = 100  # counted with a member's draws, so that many members with tiny draws also stay within memory
 _OVERSHOOT = 0.1  # beyond [0, 1]: room for bicubic resizing and unclipped perturbations, none for normalised images
 _TWISTER_WORDS = slice(24, 24 + 624 * 8)  # the bytes of a CPU generator's state that hold its 624 words
+_WORTH_ROUNDING = 40_000_000  # multiplications in a `predict`; with fewer, bfloat16 costs more than it saves
 
 
 class _Default(float):
@@ -95,6 +94,7 @@ class RandomEnsemble(nn.Module):
         self._real = RealNetwork(self.base)
         self.register_load_state_dict_post_hook(_note_new_tensors)
         self._workloads: dict[tuple[torch.Size, torch.dtype, torch.device], Workload] = {}
+        self._trials = Trials()
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -110,7 +110,9 @@ class RandomEnsemble(nn.Module):
             return self._combined(self._exported_logits(images))
         if not len(images):
             return self.member(images).float()
-        return torch.cat([self._combined(ask(range(self.members), rows)) for ask, rows in self._parts(images)])
+        return torch.cat(
+            [self._combined(part.logits(range(self.members), all_rows(part))) for part in self._parts(images)]
+        )
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Tensor:
@@ -123,8 +125,10 @@ class RandomEnsemble(nn.Module):
         require_pixels(images)
         if not len(images):
             return self(images).argmax(1)
-        worth = self._workload(images).worth_a_call
-        return torch.cat([self._settled_labels(ask, rows, worth) for ask, rows in self._parts(images)])
+        pays = self._workload(images).work * self.members * len(images) >= _WORTH_ROUNDING
+        may_round = pays and not self._fixed and not self._settings.rescale
+        parts = self._parts(images, self._trials.passed(self.base, images) if may_round else None)
+        return torch.cat([settled_labels(part, self.members, self.combine == "vote") for part in parts])
 
     def member(self, images: Tensor) -> Tensor:
         """(N, classes): the logits of one member, drawn afresh for each image. Differentiable."""
@@ -205,45 +209,20 @@ class RandomEnsemble(nn.Module):
         self.members, self.combine = settings.members, settings.combine
 
     def _combined(self, logits: Tensor) -> Tensor:
-        log_mean = log_mean_probability(logits)
-        if self.combine == "mean":
-            return log_mean
-        votes = functional.one_hot(logits.argmax(2), logits.shape[2]).sum(0)
-        # The mean adds about a thousandth of a vote, which breaks ties and keeps each logarithm finite.
-        shares = (votes + (log_mean.detach().exp() + 1e-3) / 1000).log().log_softmax(1)
-        return shares + (log_mean - log_mean.detach())
+        return log_mean_probability(logits) if self.combine == "mean" else log_vote_shares(logits)
 
-    def _settled_labels(self, ask: Ask, rows: Tensor, worth: int) -> Tensor:
-        """Members run in rounds, each on the images that are still open. A round costs `worth` rows more."""
-        labels, seen, logits, vote = torch.empty_like(rows), 0, None, self.combine == "vote"
-        while True:
-            until = next_look(seen, self.members, worth / len(rows))
-            more = ask(range(seen, until), rows).mT  # with the images last, the stopping rule is several times faster
-            logits, seen = more.contiguous() if logits is None else torch.cat([logits, more]), until
-            if seen == self.members:
-                totals = self._combined(logits.mT).T if vote else logits.softmax(1).sum(0)
-                return labels.index_copy_(0, rows, totals.argmax(0))
-            labels[rows], sure = settled(logits, self.members, vote)
-            if not len(unsure := (~sure).nonzero()[:, 0]):
-                return labels
-            rows, logits = rows[unsure], logits.gather(2, unsure.expand(*logits.shape[:2], -1))
-
-    def _parts(self, images: Tensor) -> Iterator[tuple[Ask, Tensor]]:
+    def _parts(self, images: Tensor, rounding: Rounding | None = None) -> Iterator[Group | Fixed]:
         """The images, some at a time. All their members are drawn first, so a draw is the same whichever are run."""
         _require_floats(images)
         work, batch = self._workload(images), rows_per_call(images)
         if self._fixed:
             for part in images.contiguous(memory_format=work.layout).split(work.per_call):
-                yield partial(self._ask_fixed, part), torch.arange(len(part), device=part.device)
+                yield Fixed(part, work, self._run_fixed)
             return
         each = self.members * (self._sampler.size(self.base, images) + _LOGITS_KEPT)
         size = max(1, min(8 * batch, _DRAWN_AT_ONCE * batch // each))  # a seed's members depend on it, so it must stay
         for part in images.split(size):
-            for group in groups(self._sampler, self.base, part, self.members, self._generator(part), work):
-                yield group.logits, torch.arange(len(group.images), device=part.device)
-
-    def _ask_fixed(self, images: Tensor, members: range, rows: Tensor) -> Tensor:
-        return torch.stack([self._run_fixed(rows_of(images, rows), member) for member in members]).float()
+            yield from groups(self._sampler, self.base, part, self.members, self._generator(part), work, rounding)
 
     def _workload(self, images: Tensor) -> Workload:
         if (kind := (images.shape[1:], images.dtype, images.device)) not in self._workloads:
@@ -275,11 +254,6 @@ class RandomEnsemble(nn.Module):
             lambda base, blank: [self._fixed_draws(base, blank, member) for member in range(self.members)], images
         )
         return torch.stack([self._sampler.run(self.base, images.clone(), draws) for draws in members]).float()
-
-
-def log_mean_probability(logits: Tensor) -> Tensor:
-    """(N, classes), from the logits (members, N, classes)."""
-    return logits.log_softmax(2).logsumexp(0) - math.log(len(logits))
 
 
 def stored_settings(described: Mapping[str, Any], sources: Sequence[Source]) -> EnsembleSettings:

@@ -1,6 +1,7 @@
 """Sampling members from the sources of randomness, and running them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any, cast
 
@@ -8,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from robustnets.defense.exporting import is_exporting
+from robustnets.defense.patches import Patches
+from robustnets.defense.rounding import Rounded, Rounding
 from robustnets.defense.settings import DrawSettings
 from robustnets.defense.sites import OUT_OF_REACH, first_convolutions
 from robustnets.defense.sources import InputNoise, Mirror, RedrawnWeights, Shift, Site, Source, WeightNoise
 from robustnets.defense.sources.protocol import Draw, check_behaviour, parts
 from robustnets.defense.substitution import RegroupedBatchError, Substitution
-from robustnets.defense.undrawn import SparseDraw, Undrawn
+from robustnets.defense.undrawn import Kept, SparseDraw, Undrawn
 from robustnets.distribution.laws import Law
 from robustnets.errors import InputError
 from robustnets.outputs import logits_in
@@ -59,11 +62,17 @@ class Sampler:
         return draws
 
     def run(
-        self, network: nn.Module, images: Tensor, draws: Sequence[Draw], shared: tuple[Undrawn, Tensor] | None = None
+        self,
+        network: nn.Module,
+        images: Tensor,
+        draws: Sequence[Draw],
+        shared: tuple[Kept, Tensor] | None = None,
+        rounding: Rounding | None = None,
     ) -> Tensor:
         """The logits, with a member for each image or one for all.
 
-        `shared` is the undrawn part of the layer `sparse_site`, and which of its images each of these is.
+        `shared` is what an image's members share in the first drawn layer, and which of its images each of these is.
+        With `rounding`, convolutions run in bfloat16.
         """
         steps = list(zip(self._steps or [], draws, strict=True))
         if on_images := [(source, draw) for (source, name), draw in reversed(steps) if name == _IMAGE]:
@@ -73,22 +82,32 @@ class Sampler:
             images = seen.to(images.dtype) if is_exporting() else torch.empty_like(images).copy_(seen)
         drawn: dict[str, Any] = {}
         for (source, name), draw in steps:
-            if shared and name == shared[0].name:
-                drawn[name] = SparseDraw(*shared, cast(RedrawnWeights, source), cast(tuple[Tensor, Tensor], draw))
+            if shared and isinstance(undrawn := shared[0], Undrawn) and name == undrawn.name:
+                sparse = cast(RedrawnWeights, source), cast(tuple[Tensor, Tensor], draw)
+                drawn[name] = SparseDraw(undrawn, shared[1], *sparse)
             elif name != _IMAGE:
                 parameter = _parameter(network, name).contiguous()
                 values = drawn.get(name, parameter.expand(len(parts(draw)[0]), *parameter.shape))
                 drawn[name] = source.apply(values, draw).to(parameter.dtype)
-        return self._substituted(network, images, drawn)
+        if not rounding:
+            return self._substituted(network, images, drawn)
+        patches = None
+        if shared and isinstance(kept := shared[0], Patches):
+            patches = kept, shared[1].numpy(), id(_parameter(network, kept.name))
+        return self._substituted(network, images, drawn, partial(Rounded, rounding=rounding, shared=patches))
+
+    @property
+    def first_site(self) -> str | None:
+        """The first drawn weights, if a member changes nothing before them. Known after `sample`."""
+        names = [name for _, name in self._steps or []]
+        return names[0] if names and _IMAGE not in names else None
 
     @property
     def sparse_site(self) -> str | None:
-        """The first drawn weights, if a member changes few of them and nothing before them. Known after `sample`."""
-        if not self._steps or self.settings.rescale:
-            return None
-        (source, first), *later = self._steps
-        few = type(source) is RedrawnWeights and source.fraction <= _SPARSE
-        return first if few and not any(name in (first, _IMAGE) for _, name in later) else None
+        """`first_site`, if a member changes few of those weights."""
+        sources = [source for source, name in self._steps or [] if name == self.first_site]
+        few = len(sources) == 1 and type(sources[0]) is RedrawnWeights and sources[0].fraction <= _SPARSE
+        return self.first_site if few and not self.settings.rescale else None
 
     def size(self, network: nn.Module, images: Tensor) -> int:
         """How many numbers one member's draws hold."""
@@ -100,11 +119,19 @@ class Sampler:
     def _site(self, name: str, network: nn.Module, images: Tensor) -> Site:
         return Site(plain_name(name), images[0].detach() if name == _IMAGE else _parameter(network, name), self.laws)
 
-    def _substituted(self, network: nn.Module, images: Tensor, drawn: Mapping[str, Tensor | SparseDraw]) -> Tensor:
+    def _substituted(
+        self,
+        network: nn.Module,
+        images: Tensor,
+        drawn: Mapping[str, Tensor | SparseDraw],
+        mode: Callable[..., Substitution] | None = None,
+    ) -> Tensor:
         names = {id(_parameter(network, name)): name for name in drawn}
         for_gradients = torch.is_grad_enabled() and (images.requires_grad or network.training)
         by_id = {key: drawn[name] for key, name in names.items()}
-        substitution = Substitution(by_id, images, self.settings.rescale, for_gradients)
+        substitution = (
+            mode(by_id, images) if mode else Substitution(by_id, images, self.settings.rescale, for_gradients)
+        )
         try:
             with substitution:
                 logits = logits_in(network(images))

@@ -10,14 +10,18 @@ import math
 import torch
 from torch import Tensor
 
+# A confident network's logits saturate. Near a boundary, its members then split between two answers, and each looks
+# as sure as on a clear image. So only their number tells: on VGG16, stopping after 2 changed 1% of such labels.
+_FEWEST = 4
+_LAST_LOOK = 0.85  # of the members; a later one saves little, and is often undone by one outlier among the rest
 # So many members are judged by their shares of the answer, which is what the ensemble adds up. Fewer are judged by
 # their logits, as confident members all give a share near 1, which hides how much they differ.
 _ENOUGH_FOR_SHARES = 8
 # A pair is (a, b) in a + b / members so far, as a few members can agree by luck. A lead must exceed:
 _LOGIT_ERRORS = 3.1  # so many standard errors,
-_LOGIT_SLACK = (0.6, 1.5)  # with so many logits added to the spread;
+_LOGIT_SLACK = (0.6, 3.0)  # with so many logits added to the spread;
 _SHARE_ERRORS = (2.7, 8.0)  # or so many standard errors,
-_SHARE_SLACK = 7.0  # with so many times the square of the leader's share, over those members, added to the variance.
+_SHARE_SLACK = 1.0  # with so many times the square of the leader's share added to the variance.
 _POOLING = 0.3  # the weight of all classes' variance in that of one lead, which alone is a poor estimate
 _SETTLING = (0.25, 0.08)  # about what share of open images each member settles: in the first round, and later
 
@@ -26,41 +30,46 @@ def next_look(seen: int, members: int, fixed_cost: float) -> int:
     """After how many members to ask again, if a round costs as much as `fixed_cost` more members for each open image.
 
     A longer round spreads that cost, and runs more members in vain. This length makes the sum of the two least.
-    Where rounds cost nothing, 20 members are asked after 2, 3, 5, 8, 10, 12, and so on.
+    Where rounds cost nothing, 20 members are asked after 4, 6, 8, and so on up to 16.
     """
     step = round(math.sqrt(2 * fixed_cost / _SETTLING[seen > 0]))
-    least = round(0.6 * seen) if seen < _ENOUGH_FOR_SHARES else max(2, min(seen // 2, members // 10))
-    until = max(2, seen + max(step, least))
-    return until if until + step / 2 <= members else members
+    until = max(_FEWEST, seen + max(step, 2, min(seen // 2, members // 10)))
+    return until if until <= min(_LAST_LOOK * members, members - step / 2) else members
 
 
-def settled(logits: Tensor, members: int, vote: bool) -> tuple[Tensor, Tensor]:
-    """From the first few members' logits (seen, classes, N): each leading class, and whether it will stay so."""
+def settled(logits: Tensor, members: int, vote: bool, doubt: float) -> tuple[Tensor, Tensor]:
+    """From the first few members' logits (seen, classes, N): each leading class, and whether it will stay so.
+
+    No lead of under `doubt` logits counts, as rounding could have made it.
+    """
     if len(logits) < _ENOUGH_FOR_SHARES:
-        return _by_logits(logits, members)
+        return _by_logits(logits, members, doubt)
     if not vote:
-        return _by_shares(logits.softmax(1), members)
+        return _by_shares(logits.softmax(1), members, doubt)
     # Votes alone hide how narrowly each was cast, and logits alone that one member can outweigh several.
     votes = torch.zeros_like(logits).scatter_(1, logits.max(1, keepdim=True).indices, 1)
-    (leader, sure), (other, also) = _by_shares(votes, members), _by_logits(logits, members)
+    (leader, sure), (other, also) = _by_shares(votes, members, doubt), _by_logits(logits, members, doubt)
     return leader, sure & also & (leader == other)
 
 
-def _by_logits(logits: Tensor, members: int) -> tuple[Tensor, Tensor]:
+def _by_logits(logits: Tensor, members: int, doubt: float) -> tuple[Tensor, Tensor]:
     seen, (_, leader, leads, variances) = len(logits), _leads(logits)
     slack = _LOGIT_SLACK[0] + _LOGIT_SLACK[1] / (seen - 1)
     spread = variances.lerp(variances.mean(0), _POOLING).sqrt()
-    return leader, _ahead_of_all(leads, _error(seen, members) * (_LOGIT_ERRORS * spread + slack))
+    return leader, _ahead_of_all(
+        leads, (standard_error(seen, members) * (_LOGIT_ERRORS * spread + slack)).clamp_(min=doubt)
+    )
 
 
-def _by_shares(shares: Tensor, members: int) -> tuple[Tensor, Tensor]:
+def _by_shares(shares: Tensor, members: int, doubt: float) -> tuple[Tensor, Tensor]:
     seen, (best, leader, leads, variances) = len(shares), _leads(shares)
-    errors, slack = _SHARE_ERRORS[0] + _SHARE_ERRORS[1] / seen, _SHARE_SLACK / seen
-    needed = _error(seen, members) * (errors**2 * variances + slack * best.square()).sqrt()
-    return leader, _ahead_of_all(leads, needed.clamp(max=(members - seen) / seen))  # no members could undo more
+    errors = _SHARE_ERRORS[0] + _SHARE_ERRORS[1] / seen
+    needed = standard_error(seen, members) * (errors**2 * variances + _SHARE_SLACK * best.square()).sqrt()
+    needed.clamp_(max=(members - seen) / seen)  # no members could undo more
+    return leader, _ahead_of_all(leads, needed.maximum(doubt * best))
 
 
-def _error(seen: int, members: int) -> float:
+def standard_error(seen: int, members: int) -> float:
     """The standard error of a mean of `seen` out of `members`, for a spread of 1."""
     return math.sqrt(1 / seen - 1 / members)
 

@@ -47,7 +47,7 @@ class Substitution(TorchFunctionMode):
             return pooled
         result = func(*args, **kwargs)
         if func is functional.batch_norm and id(bias := kwargs["bias"]) in self._drawn:
-            return _with_bias(result, self._take(bias, result) - bias)
+            return with_bias(result, self._take(bias, result) - bias)
         return result
 
     def _is_untouched(self, inputs: Tensor) -> bool:
@@ -83,7 +83,7 @@ class Substitution(TorchFunctionMode):
             weights.undrawn.reads_images &= self._is_untouched(input)
             own_bias = None if id(bias) in self._drawn else bias
             if (outputs := weights.convolve(input, weight, own_bias, *args, **kwargs)) is not None:
-                return outputs if bias is None or own_bias is bias else _with_bias(outputs, self._take(bias, input))
+                return outputs if bias is None or own_bias is bias else with_bias(outputs, self._take(bias, input))
             weights = weights.written_into(weight)
         if len(weights) == 1:
             outputs = func(input, weights[0], None, *args, **kwargs)
@@ -93,7 +93,7 @@ class Substitution(TorchFunctionMode):
             outputs = outputs * (_size(func(input, weight, None, *args, **kwargs)) / _size(outputs)).to(outputs.dtype)
         if bias is None:
             return outputs
-        return _with_bias(outputs, self._take(bias, input) if id(bias) in self._drawn else bias[None])
+        return with_bias(outputs, self._take(bias, input) if id(bias) in self._drawn else bias[None])
 
 
 def _is_checkpointed() -> bool:
@@ -101,7 +101,7 @@ def _is_checkpointed() -> bool:
     return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in traceback.walk_stack(None))
 
 
-def _with_bias(outputs: Tensor, biases: Tensor) -> Tensor:
+def with_bias(outputs: Tensor, biases: Tensor) -> Tensor:
     return outputs + biases.to(outputs.dtype).view(*biases.shape, *[1] * (outputs.ndim - 2))
 
 

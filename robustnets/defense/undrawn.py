@@ -4,6 +4,7 @@ A convolution is linear in its weights. So a member's output is the base's, plus
 weight's change, times the inputs that the weight meets, added to its filter's map.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,19 +21,18 @@ from robustnets.defense.workload import Layer
 Indices = NDArray[np.int64]
 Pair = tuple[int, int]
 
-_MOST_KEPT = 8_000_000  # values: under 32 MiB, above which glibc maps new pages for every allocation
+_MOST_KEPT = 32_000_000  # bytes: under 32 MiB, above which glibc maps new pages for every allocation
 
 
-def images_kept(layer: Layer) -> int:
-    """For how many images to keep the undrawn part at once."""
-    return max(1, _MOST_KEPT // ((layer.filters + layer.patch) * layer.positions))
+def images_kept(bytes_each: int) -> int:
+    """For how many images to keep what their members share at once."""
+    return max(1, _MOST_KEPT // bytes_each)
 
 
-class Undrawn:
-    """One convolution's inputs and undrawn outputs for `count` images, kept as each is first seen.
+class Kept(ABC):
+    """One convolution's inputs for `count` images, with what their members share, kept as each is first seen.
 
-    It lasts for one call of the ensemble, so it never holds weights that have since changed. Its indices are worked
-    out in NumPy, whose calls cost a fraction of torch's.
+    It lasts for one call of the ensemble, so it never holds weights that have since changed.
     """
 
     def __init__(self, name: str, layer: Layer, count: int) -> None:
@@ -59,6 +59,23 @@ class Undrawn:
             self._keep(new, weight)
             self._seen = until
         return self.reads_images or np.array_equal(self._inputs[owners], given)
+
+    @staticmethod
+    @abstractmethod
+    def bytes_each(layer: Layer) -> int:
+        """How much is kept for an image."""
+
+    @abstractmethod
+    def _keep(self, new: slice, weight: Tensor) -> None:
+        """Work out what the members of these images share."""
+
+
+class Undrawn(Kept):
+    """A convolution's undrawn outputs. Its indices are worked out in NumPy, whose calls cost a fraction of torch's."""
+
+    @staticmethod
+    def bytes_each(layer: Layer) -> int:
+        return 4 * (layer.filters + layer.patch) * layer.positions
 
     def changed(self, owners: Indices, chosen: Indices, changes: NDArray[np.float32]) -> Tensor:
         """The outputs for the images `owners`, with `changes` added to the weights at the flat indices `chosen`.

@@ -1,0 +1,121 @@
+"""Whether a network can be served in bfloat16, and how narrow a lead is then too narrow to trust.
+
+It is tried on made-up images, so that an answer never depends on what was served before it, or beside it.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from robustnets.defense.rounding import Rounded, Rounding
+from robustnets.hardware import has_fast_bf16
+from robustnets.outputs import logits_in
+
+ERRORS = (
+    4.0  # a lead within so many typical rounding errors is in doubt; real images' are up to twice the made-up ones'
+)
+_TRIED = 16  # images, which give the typical error to within a fifth
+_COARSEST = 0.03  # of the typical lead, whose rounding error was at most 0.014 of it on the networks that we measured
+
+
+class Trials:
+    """One network's trials in bfloat16, for each size of image. They are made again when its tensors change."""
+
+    def __init__(self) -> None:
+        self._made: dict[torch.Size, tuple[_Snapshot, Rounding] | None] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Trials, ()  # a copy's tensors have other ids
+
+    def passed(self, network: nn.Module, images: Tensor) -> Rounding | None:
+        """None if such images are to be served in float32."""
+        if not (images.is_cpu and images.ndim == 4 and images.dtype is torch.float32 and has_fast_bf16(images.device)):
+            return None
+        if torch.is_autocast_enabled("cpu") or not torch._C._get_mkldnn_enabled():  # without which it is emulated
+            return None
+        if (tensors := _unhooked_tensors(network)) is None:
+            return None
+        made = self._made.get(shape := images.shape[1:])
+        if shape not in self._made or (made and not made[0].matches(tensors)):
+            made = self._made[shape] = _tried(network, tensors, shape)
+        return made[1] if made and made[1].doubt < torch.inf else None
+
+
+class _Snapshot:
+    """Some tensors' values. A tensor's version would miss what is written through its `.data`."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._tensors, self._places = tensors, _places(tensors)  # while they are held, no others get their ids
+        self._values = [(values := one.detach().numpy(), values.copy("K")) for one in tensors]
+
+    def matches(self, tensors: list[Tensor]) -> bool:
+        return _places(tensors) == self._places and all((now == then).all() for now, then in self._values)
+
+
+def typical_lead(logits: Tensor) -> Tensor:
+    """(N,): the root mean square of one class's lead over another, in logits (members, classes, N)."""
+    return (2 * logits.var(1).mean(0)).sqrt()
+
+
+def _places(tensors: list[Tensor]) -> list[tuple[int, int]]:
+    return [(id(one), one.data_ptr()) for one in tensors]
+
+
+def _unhooked_tensors(network: nn.Module) -> list[Tensor] | None:
+    """Its parameters and buffers; or None if it has hooks, which are owed the true activations."""
+    modules, tensors = [network], []
+    for module in modules:  # `parameters` takes several times as long
+        if module._forward_hooks or module._forward_pre_hooks:
+            return None
+        modules += [part for part in module._modules.values() if part is not None]
+        tensors += [one for one in (*module._parameters.values(), *module._buffers.values()) if one is not None]
+    return tensors
+
+
+def _tried(network: nn.Module, tensors: list[Tensor], shape: torch.Size) -> tuple[_Snapshot, Rounding] | None:
+    """None if it fails in bfloat16 or writes to its own tensors, as it then would with any weights."""
+    with torch.random.fork_rng([]), suppress(Exception):
+        snapshot, images = _Snapshot(tensors), _made_up(shape)
+        with _Folds() as found:
+            exact = logits_in(network(images.clone()))[..., None]
+        for folds in (found.folds, set()) if snapshot.matches(tensors) else ():
+            rounding, given = Rounding(folds, set(map(id, tensors))), images.clone()
+            with suppress(Exception):
+                with Rounded({}, given, rounding):
+                    rounded = logits_in(network(given))[..., None]
+                if (error := typical_lead(rounded - exact)) < _COARSEST * typical_lead(exact):
+                    rounding.doubt = ERRORS * error.item()
+                return snapshot, rounding
+    return None
+
+
+def _made_up(shape: torch.Size) -> Tensor:
+    """Blotches of every size, the larger the stronger, as photographs have."""
+    generator, (channels, *grid) = torch.Generator().manual_seed(0), shape
+    images = torch.full((_TRIED, *shape), 0.5, dtype=torch.float32, device="cpu")
+    for side in (2**power for power in range(1, max(grid).bit_length())):
+        blotches = torch.randn(_TRIED, channels, side, side, generator=generator, dtype=images.dtype, device="cpu")
+        images += functional.interpolate(blotches, grid, mode="bilinear") * 0.3 / side**0.5
+    return images.clamp_(0, 1)
+
+
+class _Folds(TorchFunctionMode):
+    """Finds the convolutions whose outputs go to a BatchNorm."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.folds: set[int] = set()
+        self._last: tuple[object, int] = (None, 0)
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        outputs = func(*args, **(kwargs or {}))
+        if func is torch.conv2d and len(args) > 1 and isinstance(args[1], nn.Parameter):
+            self._last = outputs, id(args[1])
+        elif func is functional.batch_norm and args[0] is self._last[0]:
+            self.folds.add(self._last[1])
+        return outputs
