@@ -55,6 +55,15 @@ def served(defended, images):
     return defended.with_seed(0).predict(images), defended.base.last_types[0] == torch.bfloat16
 
 
+def pooled_first(net, images):
+    return net.norm(functional.max_pool2d(net.first(images), 2)).relu_()
+
+
+def with_positive_gains(net):
+    net.norm.weight.data.abs_()
+    return net
+
+
 def reusing(net, images):
     outputs = net.first(images)
     return net.norm(outputs).relu() + outputs
@@ -74,7 +83,12 @@ def reusing(net, images):
         (lambda: Net(reusing), {}),
         (lambda: Net(lambda net, images: functional.relu(net.first(images))), {"biases": True}),
         (lambda: Net(lambda net, images: plain(net, images.mul_(2)) + plain(net, images.flip(2))), {}),
-        (lambda: Net(lambda net, images: net.norm(functional.max_pool2d(net.first(images), 2)).relu_()), {}),
+        (lambda: Net(pooled_first), {}),
+        (lambda: with_positive_gains(Net(pooled_first)), {"biases": True}),
+        (lambda: Net(lambda net, images: functional.max_pool2d(plain(net, images), 3, 2, 1)), {}),
+        (lambda: Net(lambda net, images: functional.max_pool2d(net.norm(net.first(images)), 2)), {}),
+        (lambda: Net(lambda net, images: net.norm(torch.relu(net.first(images)))), {}),
+        (lambda: Net(lambda net, images: (plain(net, images) - 1).relu_()), {}),
     ],
 )
 def test_each_rounded_member_is_close_to_the_same_member_in_float32(model, options):

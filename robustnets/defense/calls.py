@@ -33,27 +33,22 @@ class Group:
     rounding: Rounding | None
     """If its members run in bfloat16."""
     kept: Kept | None = None
-    padded: bool = False
-    """Whether its number of images is one of chance, as that of the open ones is."""
 
     def logits(self, members: range, rows: Tensor) -> Tensor:
         """(members, rows, classes), for the images `rows`. They ascend, and are all the images at first."""
         picks = self.places[:, members.start : members.stop].index_select(0, rows).flatten()
         owners = rows[:, None].expand(-1, len(members)).contiguous().flatten()
-        count, per_call = len(picks), self.work.per_call
-        by_chance = len(rows) < len(self.images) or (self.padded and len(rows) > 1)
-        if by_chance and (spare := _spare_rows(count % per_call, self.work)):
-            picks, owners = (torch.cat([one, one[-1].expand(spare)]) for one in (picks, owners))
+        per_call = self.work.per_call
         if len(picks) <= per_call:
             logits = self._run(picks, owners)
-        else:
+        else:  # all but one of one size, as a CPU compiles each convolution again for each new size
             logits = torch.cat(list(map(self._run, picks.split(per_call), owners.split(per_call))))
-        return logits[:count].reshape(len(rows), len(members), -1).transpose(0, 1)
+        return logits.reshape(len(rows), len(members), -1).transpose(0, 1)
 
     def exact_logits(self, members: range, rows: Tensor) -> Tensor:
         """As `logits`, in float32."""
         places = self.places[rows, members.start : members.stop]
-        few = replace(self, images=rows_of(self.images, rows), places=places, rounding=None, padded=True)
+        few = replace(self, images=rows_of(self.images, rows), places=places, rounding=None)
         return torch.cat([part.logits(range(len(members)), all_rows(part)) for part in few.parted()], 1)
 
     def parted(self) -> Iterator["Group"]:
@@ -124,14 +119,6 @@ def rows_of(images: Tensor, rows: Tensor) -> Tensor:
     if images.is_contiguous():
         return images.index_select(0, rows)
     return images.movedim(1, -1).index_select(0, rows).movedim(-1, 1)
-
-
-def _spare_rows(rows: int, work: Workload) -> int:
-    """How many to add, so that calls are of few sizes: for each new size, a CPU compiles every convolution again."""
-    if not work.layers:
-        return 0
-    step = work.worth_a_call << (rows // (8 * work.worth_a_call)).bit_length()  # at most a quarter, or a call's worth
-    return min(-rows % step, work.per_call - rows)
 
 
 def _may_differentiate() -> bool:

@@ -3,15 +3,14 @@
 It is tried on made-up images, so that an answer never depends on what was served before it, or beside it.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
+from robustnets.defense.fusing import Chains
 from robustnets.defense.rounding import Rounded, Rounding
 from robustnets.hardware import has_fast_bf16
 from robustnets.outputs import logits_in
@@ -81,10 +80,14 @@ def _tried(network: nn.Module, tensors: list[Tensor], shape: torch.Size) -> tupl
     """None if it fails in bfloat16 or writes to its own tensors, as it then would with any weights."""
     with torch.random.fork_rng([]), suppress(Exception):
         snapshot, images = _Snapshot(tensors), _made_up(shape)
-        with _Folds() as found:
-            exact = logits_in(network(images.clone()))[..., None]
-        for folds in (found.folds, set()) if snapshot.matches(tensors) else ():
-            rounding, given = Rounding(folds, set(map(id, tensors))), images.clone()
+        with Chains() as chains:
+            network(images[:1].clone())
+        exact, own = logits_in(network(images.clone()))[..., None], set(map(id, tensors))
+        if not snapshot.matches(tensors):
+            return None
+        # A scripted layer reads its input out of sight, and fails on one that is awaited.
+        for fused in ({weight: chain for weight, chain in chains.found.items() if weight in own}, {}):
+            rounding, given = Rounding(fused, own), images.clone()
             with suppress(Exception):
                 with Rounded({}, given, rounding):
                     rounded = logits_in(network(given))[..., None]
@@ -102,20 +105,3 @@ def _made_up(shape: torch.Size) -> Tensor:
         blotches = torch.randn(_TRIED, channels, side, side, generator=generator, dtype=images.dtype, device="cpu")
         images += functional.interpolate(blotches, grid, mode="bilinear") * 0.3 / side**0.5
     return images.clamp_(0, 1)
-
-
-class _Folds(TorchFunctionMode):
-    """Finds the convolutions whose outputs go to a BatchNorm."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.folds: set[int] = set()
-        self._last: tuple[object, int] = (None, 0)
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        outputs = func(*args, **(kwargs or {}))
-        if func is torch.conv2d and len(args) > 1 and isinstance(args[1], nn.Parameter):
-            self._last = outputs, id(args[1])
-        elif func is functional.batch_norm and args[0] is self._last[0]:
-            self.folds.add(self._last[1])
-        return outputs

@@ -16,23 +16,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from robustnets.defense.convolution import pair, per_image_convolution
+from robustnets.defense.fusing import Arguments, Awaiting, Kind, keeps_order, kind_of
 from robustnets.defense.patches import LARGEST_PATCH, Patches, convolved, patches_of
 from robustnets.defense.substitution import Substitution, with_bias
 from robustnets.defense.undrawn import Indices
 
 T = TypeVar("T")
-_Norm = tuple[Any, ...]
-"""A BatchNorm's mean, variance, weight, bias and epsilon; or nothing."""
-
-_RELUS = {functional.relu: False, torch.relu: False, Tensor.relu: False, torch.relu_: True, Tensor.relu_: True}
 
 
 @dataclass
 class Rounding:
     """How to run a network in bfloat16, for as long as its tensors keep their values."""
 
-    folds: set[int]
-    """The ids of the weights of convolutions whose outputs go to a BatchNorm alone, which is folded into them."""
+    chains: dict[int, list[Kind]]
+    """By the id of a convolution's weights, the steps after it that are done with it."""
     own: set[int]
     """The ids of its parameters and buffers. Other tensors may differ in each pass."""
     doubt: float = math.inf
@@ -47,16 +44,6 @@ class Rounding:
             if all(id(part) in self.own for part in parts if isinstance(part, Tensor)):
                 self._made[key] = made
         return made
-
-
-@dataclass
-class _Awaiting:
-    """A convolution that runs once its BatchNorm is known. It is no tensor, so any other use of it fails."""
-
-    run: Callable[..., Tensor]
-
-    def dim(self) -> int:
-        return 4
 
 
 class Rounded(Substitution):
@@ -79,18 +66,18 @@ class Rounded(Substitution):
         kwargs = kwargs or {}
         if func is torch.conv2d:
             self._calls += 1
-            run = partial(self._rounded, *args, **kwargs)
-            return _Awaiting(run) if len(args) > 1 and id(args[1]) in self._rounding.folds else run(norm=())
+            if len(args) > 1 and (chain := self._rounding.chains.get(id(args[1]))):
+                return Awaiting(partial(self._fused, (args, kwargs)), chain)
+            return self._rounded(*args, **kwargs, norm=())
         inputs = args[0] if args else None
-        if isinstance(inputs, _Awaiting) and func is functional.batch_norm:
-            if not kwargs["training"] and id(kwargs["bias"]) not in self._drawn:
-                return inputs.run(norm=(*args[1:], kwargs["weight"], kwargs["bias"], kwargs["eps"]))
-            args = (inputs.run(norm=()), *args[1:])
-        elif isinstance(inputs, Tensor) and inputs.dtype is torch.bfloat16:
-            if func in _RELUS:
-                return _clamped(inputs, None, _RELUS[func] or kwargs.get("inplace", False))
-            if func is functional.hardtanh and kwargs["min_val"] == 0:  # ReLU6
-                return _clamped(inputs, kwargs["max_val"], kwargs["inplace"])
+        if isinstance(inputs, Awaiting):
+            return inputs.then(kind_of(func, kwargs), (args[1:], kwargs))
+        if isinstance(inputs, Tensor) and inputs.dtype is torch.bfloat16:
+            if kind_of(func, kwargs) == "relu":
+                if func in (torch.relu_, Tensor.relu_) or kwargs.get("inplace"):
+                    inputs.view(torch.int16).clamp_(*_bounds(kwargs))
+                    return inputs
+                return inputs.view(torch.int16).clamp(*_bounds(kwargs)).view(torch.bfloat16)
             if (
                 func is functional.linear
             ):  # it is little of the work, and rounding the logits would be much of the error
@@ -98,6 +85,25 @@ class Rounded(Substitution):
             elif func is Tensor.view:  # it may count on the layout that the network's images have
                 args = (inputs.contiguous(), *args[1:])
         return super().__torch_function__(func, types, args, kwargs)
+
+    def _fused(self, convolution: Arguments, steps: dict[Kind, Arguments]) -> Tensor:
+        norm: tuple[Any, ...] = ()
+        if "norm" in steps:
+            statistics, named = steps["norm"]
+            norm = (*statistics, named["weight"], self._for_rows(named["bias"]), named["eps"])
+            if next(iter(steps)) == "pool" and not self._rounding.made(keeps_order, named["weight"]):
+                raise TypeError("the network takes other steps than it did in its trial")
+        outputs = self._rounded(*convolution[0], **convolution[1], norm=norm)
+        if "relu" in steps:
+            outputs = outputs.view(torch.int16)
+        if "pool" in steps:
+            args, kwargs = steps["pool"]
+            outputs = super().__torch_function__(functional.max_pool2d, (), (outputs, *args), kwargs)
+        return outputs.clamp_(*_bounds(steps["relu"][1])).view(torch.bfloat16) if "relu" in steps else outputs
+
+    def _for_rows(self, bias: Tensor | None) -> Tensor | None:
+        """Or its draws. A bias is drawn with its convolution's weights, whose rows are checked."""
+        return self._take(bias, self._images) if bias is not None and id(bias) in self._drawn else bias
 
     def _rounded(
         self,
@@ -109,14 +115,13 @@ class Rounded(Substitution):
         dilation: Any = 1,
         groups: int = 1,
         *,
-        norm: _Norm,
+        norm: tuple[Any, ...],
     ) -> Tensor:
+        """`norm` is the mean, variance, weight, bias and epsilon of a BatchNorm to fold in, or empty."""
         if id(weight) not in self._drawn:
             halved = self._rounding.made(_folded, weight, bias, *norm)
             return torch.conv2d(_halved(input), *halved, stride, padding, dilation, groups)
-        if bias is not None and id(bias) in self._drawn:
-            bias = self._take(bias, input)
-        scale, biases = self._rounding.made(_affine, weight, bias, *norm)
+        scale, biases = self._rounding.made(_affine, weight, self._for_rows(bias), *norm)
         weights = self._take(weight, input) * scale if norm else self._take(weight, input)
         if groups > 1 or isinstance(padding, str) or weight.shape[1:].numel() > LARGEST_PATCH:
             geometry = (stride, padding, dilation, groups)
@@ -152,12 +157,9 @@ def _folded(weight: Tensor, bias: Tensor | None, *norm: Any) -> tuple[Tensor, Te
     return _halved(weight * scale), bias.bfloat16()
 
 
-def _clamped(values: Tensor, most: float | None, in_place: bool) -> Tensor:
-    """To [0, most]. Read as integers, negative floats are negative and the others keep their order; and torch clamps
-    integers six times as fast."""
-    bits = values.view(torch.int16)
-    top = None if most is None else int(np.float32(most).view(np.int32)) >> 16
-    if not in_place:
-        return bits.clamp(0, top).view(torch.bfloat16)
-    bits.clamp_(0, top)
-    return values
+def _bounds(relu: dict[str, Any]) -> tuple[int, int | None]:
+    """Those of a ReLU with these keywords, for bfloat16 read as integers, which torch compares several times as fast.
+
+    Negative floats are negative integers, and the others keep their order. So ReLU is exact, and pooling before it too.
+    """
+    return 0, int(np.float32(relu["max_val"]).view(np.int32)) >> 16 if "max_val" in relu else None
