@@ -16,13 +16,14 @@ from robustnets.defense.workload import Layer
 LARGEST_PATCH = 160  # weights in a filter: finding patches takes its square, and 7x7 on three colours is within it
 
 
-def patches_of(inputs: Tensor, weight: Tensor, *geometry: Pair) -> Tensor:
+def patches_of(inputs: Tensor, weight: Tensor, stride: Pair, padding: Pair, dilation: Pair) -> Tensor:
     """(N, height, width, patch + 1): what a filter's weights meet at each place, and a 1 for its bias.
 
     Filters of a single 1 each pick them out exactly, and several times as fast as a copy does.
     """
     inputs = inputs.to(torch.bfloat16, memory_format=torch.channels_last)
-    return functional.conv2d(inputs, *_picking(weight.shape[1:]), *geometry).permute(0, 2, 3, 1)
+    filters, biases = _picking(weight.shape[1:])
+    return functional.conv2d(inputs, filters, biases, stride, padding, dilation).permute(0, 2, 3, 1)
 
 
 @cache
