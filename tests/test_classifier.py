@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
-from toys import OwnNet
+from toys import NoisyLinear, OwnNet
 
 import robustnets as rn
 from robustnets.storage.records import read_header
@@ -103,6 +103,21 @@ def test_robust_accuracy_is_the_closed_forms_even_in_inference_mode():
     loader = DataLoader(TensorDataset(images, logits.argmax(1), torch.arange(100)), 64)
     (scores,) = trainer_of().validate(rn.Classifier(network, objective=PGD(0.03, 2)), loader, verbose=False)
     assert 0.2 < scores["val_robust_accuracy"] == pytest.approx(safe.float().mean().item()) and not safe.all()
+
+
+def test_with_noise_robust_accuracy_is_the_chance_of_a_right_answer_under_it():
+    images, labels = (noisy := NoisyLinear(sigma=2.5)).task(4000)  # as noise of 0.25 on the pixels is, for |w| = 10
+    (scores,) = trainer_of().validate(rn.Classifier(NoisyLinear(), "gaussian"), DataLoader([(images, labels)], None))
+    assert scores["val_accuracy"] == 1
+    assert scores["val_robust_accuracy"] == pytest.approx(noisy.chance(images, labels).mean().item(), abs=0.025)
+
+
+def test_a_loaded_network_trains_in_train_mode_and_a_frozen_layer_stays_so(digits):
+    loaded, frozen = (nn.Sequential(nn.BatchNorm2d(3), linear()) for _ in range(2))
+    loaded.eval(), frozen[0].eval()
+    for network in (loaded, frozen):
+        trainer_of(max_steps=1).fit(rn.Classifier(network), loader_of(digits.train[:8]))
+    assert [network[0].num_batches_tracked for network in (loaded, frozen)] == [1, 0]
 
 
 def test_a_collapse_is_remembered_by_a_checkpoint(digits, tmp_path, monkeypatch):

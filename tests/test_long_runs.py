@@ -107,6 +107,59 @@ def test_a_good_early_epoch_does_not_excuse_a_divergence(few, monkeypatch, ema):
     assert trained.history[1]["val_accuracy"] > 0.3 and (trained.status, trained.best_epoch) == ("diverged", None)
 
 
+def test_a_run_that_stopped_at_an_infinite_loss_has_diverged_though_its_weights_are_finite(few):
+    def endless(network, images, labels):
+        return functional.cross_entropy(logits := network(images), labels, reduction="none") + math.inf, logits
+
+    trained = fit(OwnNet(), few, objective=endless, batch_size=16, lr=0.03)
+    assert (len(trained.history), trained.status) == (1, "diverged") and trained.test_accuracy > 0.3
+
+
+def test_the_file_of_a_collapsed_run_is_named_and_nothing_is_built_on_it(few, tmp_path, monkeypatch):
+    monkeypatch.setattr(rn.Classifier, "guard", lambda *_: {"fgsm_accuracy": 0.9, "pgd_accuracy": 0.0})
+    with pytest.warns(UserWarning, match="left out .collapsed"), pytest.raises(IndexError):
+        train_one(few, tmp_path, epochs=1)
+    (file,) = tmp_path.glob("replicates/*.safetensors")
+    with pytest.warns(UserWarning, match=r"training failed \(collapsed\)"):
+        rn.load_model(file, OwnNet())
+    for use in (
+        partial(rn.fit_laws, [file]),
+        partial(rn.bootstrap, [OwnNet(), file]),
+        partial(rn.Classifier, OwnNet(), start=file),
+        partial(rn.plan, "defend", OwnNet, few, checkpoint=file),
+    ):
+        with pytest.raises(rn.InputError, match="its training collapsed"):
+            use()
+
+
+def test_a_checkpoint_serves_only_its_own_training(few, digits, tmp_path):
+    saved = tmp_path / "run.ckpt"
+    first = fit(OwnNet(), few, epochs=1, checkpoint=saved)
+    for network, data, changes, what in (
+        (OwnNet(), few, {"lr": 0.01}, "recipe.lr"),
+        (OwnNet(), digits, {}, "data"),
+        (OwnNet(), few, {"design": Design("bootstrap", 0, 0)}, "design"),
+        (nn.Sequential(nn.Flatten(), nn.Linear(3072, 10)), few, {}, "network"),
+    ):
+        with pytest.raises(rn.InputError, match=f"another training: its {what} differs"):
+            fit(network, data, epochs=1, checkpoint=saved, **changes)
+    assert fit(OwnNet(), few, epochs=2, checkpoint=saved).history[:1] == first.history
+
+
+def test_one_network_must_suit_its_data_and_may_be_lazy(few):
+    assert fit(nn.Sequential(nn.Flatten(), nn.LazyLinear(10)), few, epochs=1).parameters == 30_730
+    with pytest.raises(rn.InputError, match="10 classes, and scores 5"):
+        fit(nn.Sequential(nn.Flatten(), nn.Linear(3072, 5)), few)
+    with pytest.raises(rn.InputError, match="and 0 test images"):
+        fit(OwnNet(), rn.Dataset("untested", few.train, few.test[:0]))
+
+
+def test_a_standard_network_takes_grey_images(few, tmp_path):
+    train, test = (rn.Split(split.images[:, :1, ::2, ::2], split.labels) for split in (few.train, few.test))
+    plan = rn.plan("train", "preact_resnet18", rn.Dataset("grey", train, test), out=tmp_path, **{"model.width": 0.06})
+    assert plan.steps[0].seconds() > 0  # which it measures by running the network
+
+
 def averaged(states, decay):
     average = states[0]
     for step, state in enumerate(states[1:]):
@@ -227,6 +280,22 @@ def test_choosing_an_optimiser_replaces_a_presets_rate_and_not_the_users(digits)
     assert (recipe_of(optimizer="muon").muon_lr, rn.Recipe(optimizer="muon").muon_lr) == (0.08, 0.04)
     own = recipe_of(optimizer={"_target_": "torch.optim.RMSprop", "alpha": 0.5}).optimizer
     assert (own.func, own.keywords) == (torch.optim.RMSprop, {"alpha": 0.5})
+    assert recipe_of(optimizer={"_target_": "torch.optim.RMSprop"}).lr == 0.01
+    assert [rn.Recipe(optimizer=own).lr for own in (torch.optim.AdamW, torch.optim.SGD)] == [0.001, 0.1]
+
+
+def test_a_recipe_object_takes_changes_as_its_preset_does(few, tmp_path):
+    changes = {"norm": "l2", "optimizer": "adam", "pgd_steps": 2, "epochs": 1, "batch_size": 16, "validation": 0}
+    assert train_one(few, tmp_path, recipe=rn.Recipe.of("pgd"), **changes) == train_one(
+        few, tmp_path, recipe="pgd", **changes
+    )
+
+
+def test_a_setting_takes_effect_or_says_that_it_has_none(few):
+    assert rn.plan("train", "cnn", few, recipe={"keep": "best"}).job.settings.recipe.validation == "auto"
+    assert rn.Recipe.of("fast", keep="best", validation=50).validation == 50
+    with pytest.warns(UserWarning, match="recipe.eps has no effect"):
+        rn.plan("train", "cnn", few, recipe={"eps": "8/255"})
 
 
 def test_a_start_is_loaded_and_keyed_by_its_content_and_kept_epochs_are_no_replicates(few, tmp_path):
@@ -291,6 +360,8 @@ def test_extra_images_are_the_same_however_they_are_saved_and_never_test_images(
         ({"recipe.validation": 1.5}, "a share of the training images"),
         ({"recipe.keep_epochs": [9]}, "names epoch 9"),
         ({"recipe.milestones": [0.3]}, "no effect without recipe.schedule=step"),
+        ({"recipe.optimizer": "adam", "recipe.momentum": 0.5}, "no effect without recipe.optimizer=sgd"),
+        ({"recipe": "pgd", "recipe.norm": "l2", "recipe.eps": 128}, "did you mean 128/255"),
         ({"recipe.optimizer": "lion"}, "choose from sgd, adam"),
         ({"recipe.optimizer": torch.optim.LBFGS}, "needs no closure"),
         ({"recipe.start": "missing.pt"}, "no checkpoint at"),

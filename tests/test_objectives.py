@@ -8,6 +8,7 @@ import pytest
 import torch
 from scipy.special import expit, rel_entr, softmax
 from scipy.stats import kstest, uniform
+from test_classifier import trainer_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
@@ -92,7 +93,7 @@ def test_the_first_steps_of_a_clean_share_take_no_gradient_of_the_images(digits,
     recipe = rn.Recipe.of("fast_robust", clean_share=0.75, batch_size=16, validation=0)
     if own_trainer:
         loader = DataLoader(TensorDataset(digits.train.images[:32], digits.train.labels[:32]), 16)
-        lightning.Trainer(max_epochs=2, barebones=True, accelerator="cpu").fit(rn.Classifier(network, recipe), loader)
+        trainer_of(max_epochs=2).fit(rn.Classifier(network, recipe), loader)
     else:
         history = rn.train_network(network, digits.with_train_images(32), recipe, device="cpu").history
         assert ["pgd_accuracy" in row for row in history] == [False, True]  # an undefended network is no collapse
@@ -198,6 +199,27 @@ def test_awp_counts_no_batch_twice_and_writes_no_weight_even_if_it_fails(task, d
     torch.testing.assert_close(dict(network.named_parameters()), weights, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("tied", ["layer", "weight"])
+def test_awp_perturbs_a_tied_weight_everywhere_and_leaves_it_in_place(tied):
+    class Twice(nn.Linear):
+        def forward(self, inputs):
+            return super().forward(super().forward(inputs))
+
+    once, first, second = Twice(2, 2, bias=False), nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)
+    first.weight = second.weight = weight = copy.deepcopy(once.weight)
+    batch = torch.rand(8, 2), torch.arange(8) % 2
+    for network in (once, nn.Sequential(first, first if tied == "layer" else second)):
+        AWP(PGD(0, 2), 0.5)(network, *batch)[0].sum().backward()
+    assert first.weight is second.weight is weight
+    torch.testing.assert_close(weight.grad, once.weight.grad)
+
+
+def test_a_network_that_gives_its_input_no_gradient_is_refused(task):
+    (network, images, labels), _, _ = task
+    with pytest.raises(rn.InputError, match="not with no_grad or detach"):
+        PGD(EPS, 2)(lambda x: network(x.detach()), images, labels)
+
+
 def test_awp_accumulates_gradients_in_a_users_trainer(task):
     """PGD ends at a corner whatever its start, so the same batch twice must give the step that it gives once."""
     (network, images, labels), trained = task[0], []
@@ -205,7 +227,7 @@ def test_awp_accumulates_gradients_in_a_users_trainer(task):
         module = rn.Classifier(copy.deepcopy(network), "pgd", eps=EPS, awp=awp)
         loader = DataLoader(TensorDataset(images[:8].repeat(times, 1, 1, 1), labels[:8].repeat(times)), 8)
         options = {"accelerator": "cpu", "precision": "bf16-mixed", "accumulate_grad_batches": times}
-        lightning.Trainer(max_epochs=2, barebones=True, **options).fit(module, loader)
+        lightning.Trainer(max_epochs=2, barebones=True, enable_checkpointing=False, **options).fit(module, loader)
         trained.append(module.network[1].weight.detach())
     torch.testing.assert_close(trained[0], trained[1])
     assert (trained[0] - trained[2]).abs().max() > 1e-3

@@ -18,6 +18,7 @@ from robustnets.data.dataset import Split
 from robustnets.hardware import pick_precision
 from robustnets.models.architecture import BUILDERS, Architecture
 from robustnets.storage.records import read_header
+from robustnets.storage.status import stored_status
 from robustnets.training import resident, resuming
 from robustnets.training.batches import Batches
 from robustnets.training.designs import Design
@@ -25,7 +26,7 @@ from robustnets.training.fit import train_network
 from robustnets.training.objectives.fast_fgsm import FastFGSM
 from robustnets.training.objectives.pgd import PGD
 from robustnets.training.optimiser import Optimiser
-from robustnets.training.outcome import status_of, stored_status
+from robustnets.training.outcome import status_of
 from robustnets.training.recipes import Recipe
 from robustnets.training.resident import ResidentClassifier
 

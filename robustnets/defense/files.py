@@ -23,6 +23,7 @@ from robustnets.quantities import Checked, Count, Number
 from robustnets.storage.checkpoints import LAW_PREFIX, load_weights, read_checkpoint
 from robustnets.storage.contents import plain_name
 from robustnets.storage.records import Record, write_record
+from robustnets.storage.status import warn_if_failed
 
 
 class _Statistics(Checked):
@@ -75,6 +76,7 @@ def load_model(
         raise InputError(f"{file}: {error}") from None
     load_weights(model, weights, file)
     seen.mark(model, record)
+    warn_if_failed(record, file)
     if settings is None:
         return model.eval()
     _require_numbers(tensors, f"{file} cannot be served")

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from robustnets.errors import InputError
 from robustnets.storage.checkpoints import Network, Weights, read_network
+from robustnets.storage.status import refuse_if_failed, warn_if_failed
 
 
 def as_list(replicates: Iterable[Weights] | Weights, may_be_empty: bool = False) -> list[Weights]:
@@ -44,6 +45,8 @@ def label_of(replicate: Weights, otherwise: str) -> str:
 
 
 def require_usable(network: Network, label: str, shapes: Mapping[str, torch.Size], of: str = "the first") -> None:
+    refuse_if_failed(network.record, label)
+    warn_if_failed(network.record, label)
     if not (own := shapes_of(network)):
         raise InputError(f"{label} has no floating-point parameters")
     if own != shapes:

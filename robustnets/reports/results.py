@@ -11,7 +11,7 @@ from robustnets.errors import InputError
 from robustnets.evaluation.estimates import Estimate, paired_difference
 from robustnets.evaluation.verdict import Verdict
 from robustnets.storage.records import FOLDERS, Record, read_header, read_record
-from robustnets.training.outcome import stored_status
+from robustnets.storage.status import stored_status
 
 # Weights are verified when they are used; reading them all here would take gigabytes.
 _READERS = {".json": lambda path: read_record(path)[0], ".safetensors": read_header}

@@ -22,12 +22,12 @@ from robustnets.quantities import takes
 from robustnets.reports import terminal
 from robustnets.reports.paper.settings import TableSettings
 from robustnets.reports.paper.table import PaperTable, paper_tables
+from robustnets.storage.status import stored_status
 from robustnets.study import tables
-from robustnets.study.job import dotted, job_from_keywords
+from robustnets.study.job import job_from_keywords
 from robustnets.study.running import Plan, reasons
 from robustnets.study.settings import BUILT_IN, Settings
 from robustnets.study.workspace import shared_dataset
-from robustnets.training.outcome import stored_status
 from robustnets.training.recipes import Recipe
 from robustnets.uncertainty.bootstrap import Bootstrap
 
@@ -98,7 +98,7 @@ def train(
         settings: also those of the recipe, such as `epochs=10`.
     """
     listed = isinstance(replicates, Sequence) and replicates not in preset_names("replicates")
-    words = dict(dotted({"recipe": recipe, "replicates.kinds" if listed else "replicates": replicates}))
+    words: dict[str, Any] = {"recipe": recipe, "replicates.kinds" if listed else "replicates": replicates}
     short = {"replicates.count": count, "model.width": None if callable(model) else width}
     words |= {name: value for name, value in short.items() if value is not None}
     for name, value in settings.items():

@@ -13,6 +13,7 @@ from robustnets.evaluation.request import THREATS
 from robustnets.models.settings import TORCHVISION, require_model
 from robustnets.quantities import Checked
 from robustnets.study.settings import BUILT_IN, Settings
+from robustnets.training.recipes import Recipe
 from robustnets.training.settings import with_implied
 
 if TYPE_CHECKING:
@@ -110,7 +111,7 @@ def dotted(words: Mapping[Any, Any], group: str = "") -> Iterator[tuple[str, Any
 def job_from_keywords(verb: str, keywords: Mapping[str, Any], progress: bool) -> Job:
     """Python's way in. Hydra composes the presets; the other values need not be text, and are laid over them."""
     require_choice("verb", verb, VERBS)
-    words = dict(dotted(keywords))
+    words = dict(dotted(_with_whole_recipe(keywords)))
     own = {group: words.pop(group) for group in ("model", "data") if not isinstance(words.get(group, ""), str)}
     presets = {group: name for group, name in words.items() if preset_names(group)}
     values = copy.deepcopy(_preset_values(*(f"{group}={name}" for group, name in presets.items())))
@@ -124,6 +125,17 @@ def job_from_keywords(verb: str, keywords: Mapping[str, Any], progress: bool) ->
                 node = node[group]
             node[last] = value
     return job_from_values(verb, values, words.keys(), own, progress)
+
+
+def _with_whole_recipe(keywords: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A `Recipe` takes the changes beside it itself, as it alone knows which of its fields should follow them."""
+    if not isinstance(recipe := keywords.get("recipe"), Recipe):
+        return keywords
+    plain = {name: value for name, value in keywords.items() if not isinstance(value, Mapping)}
+    changes = {
+        name.removeprefix("recipe."): value for name, value in plain.items() if name.rpartition(".")[0] == "recipe"
+    }
+    return {**keywords, "recipe": Recipe.of(recipe, **changes)}
 
 
 def job_from_values(
@@ -147,6 +159,8 @@ def job_from_values(
         if isinstance(written := chosen[group].get(setting), dict | list):
             targets[f"{group}.{setting}"] = written
             chosen[group][setting] = _made(written, f"{group}.{setting}")
+    in_recipe = {name.split(".")[1] for name in given if name.startswith("recipe.")}
+    chosen["recipe"] = with_implied(chosen["recipe"], in_recipe)
     return Job(verb, Settings.parse(chosen), own.get("model"), own.get("data"), progress, targets)
 
 
@@ -164,7 +178,7 @@ def _in_effect(verb: str, values: dict[str, Any], given: Collection[str]) -> dic
             }
     if chosen["model"].get("name") in TORCHVISION and "model.width" not in given:
         chosen["model"].pop("width", None)  # an experiment's was meant for ours
-    recipe = chosen["recipe"] = with_implied(chosen["recipe"], [name.partition("recipe.")[2] for name in given])
+    recipe = chosen["recipe"]
     if verb == "train" and chosen.get("checkpoint") not in (None, BUILT_IN) and recipe.get("start") is None:
         key = chosen.pop("checkpoint_key", None)
         recipe |= {"start": chosen.pop("checkpoint"), "start_key": recipe.get("start_key", key)}

@@ -13,11 +13,11 @@ from robustnets.data import seen
 from robustnets.defense.files import write_model
 from robustnets.errors import InputError
 from robustnets.progress import progress_bar
+from robustnets.storage.status import stored_status
 from robustnets.study.steps import Finish, Step
 from robustnets.study.workspace import Network, Workspace, given_images
 from robustnets.training.designs import Design
 from robustnets.training.logs import replicate_logger
-from robustnets.training.outcome import stored_status
 from robustnets.training.recipes import Recipe
 from robustnets.training.validation import in_words, validation_size
 

@@ -14,8 +14,8 @@ from filelock import Timeout
 from robustnets.errors import InputError
 from robustnets.storage.atomic import locked
 from robustnets.storage.records import FOLDERS, Record, read_header, read_record
+from robustnets.storage.status import stored_status
 from robustnets.study.keys import KEY_LENGTH, differences, key_of
-from robustnets.training.outcome import stored_status
 
 Finish = Callable[[dict[str, Any]], Record]
 """Makes a step's record from its result."""

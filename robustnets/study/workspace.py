@@ -1,6 +1,7 @@
 """What the steps of one job share: the data, the device, and the way to build and load a network."""
 
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -26,16 +27,16 @@ from robustnets.outputs import tensors_in
 from robustnets.seeds import all_seeded
 from robustnets.storage.checkpoints import key_if_held, read_checkpoint
 from robustnets.storage.records import content_hash, digest_of
+from robustnets.storage.status import refuse_if_failed
 from robustnets.study.fingerprint import answers, described, name_of
 from robustnets.study.job import Job
 from robustnets.study.keys import keyed
 from robustnets.study.settings import BUILT_IN, Settings
 from robustnets.study.steps import Given, Step
 from robustnets.training.optimiser import optimiser_for
-from robustnets.training.ranks import devices_for
 from robustnets.training.recipes import Recipe
 from robustnets.training.starting import started
-from robustnets.training.validation import validation_size
+from robustnets.training.workable import workable_devices
 
 Network = Step[nn.Module] | Given[nn.Module]
 _CPU = torch.device("cpu")
@@ -104,7 +105,10 @@ class Workspace:
     def given(self, path: Path, strict: bool = False) -> Given[nn.Module]:
         """A user's file. Unless `strict`, it need not hold `checkpoint_key`."""
         key = self.settings.checkpoint_key if strict else key_if_held(path, self.settings.checkpoint_key)
-        return Given(digest_of(*read_checkpoint(path, key)), lambda: self.load(path, key), path)
+        record, tensors = read_checkpoint(path, key)
+        if self.job.verb in ("fit", "defend"):
+            refuse_if_failed(record, path)
+        return Given(digest_of(record, tensors), lambda: self.load(path, key), path)
 
     @property
     def model_name(self) -> str:
@@ -142,9 +146,12 @@ class Workspace:
 
     def _refuse_unworkable(self) -> None:
         """Now, and not once earlier replicates or jobs have taken their time."""
-        recipe, images = self.settings.recipe, len(self.data.train)
-        batch_size = min(recipe.batch_size, images - validation_size(recipe.validation, images))
-        devices_for(self.device, self.settings.devices, batch_size)
+        recipe = self.settings.recipe
+        workable_devices(recipe, self.data, self.device, self.settings.devices)
+        if recipe.eps and recipe.adversary == "none" and not (recipe.objective or recipe.validation):
+            warnings.warn(
+                f"recipe.eps has no effect, as {recipe.name} trains with no attack: try recipe=pgd", stacklevel=2
+            )
         if recipe.start or recipe.optimizer:
             optimiser_for(self.untrained(0), recipe)
 
@@ -171,7 +178,8 @@ class Workspace:
     def build(self, seed: int) -> nn.Module:
         """A new network, initialised from `seed`."""
         if self.job.own_model is None:
-            mean, std = map(tuple, self.data.train.channel_moments)
+            # A grey image less three means is the three channels that the networks take.
+            mean, std = (tuple(one * 3 if len(one) == 1 else one) for one in self.data.train.channel_moments)
             ours = Architecture(**dict(self.settings.model), classes=len(self.data.classes), mean=mean, std=std)
             return ours.build_for(self.data.train.images.shape[1:], seed)
         if isinstance(self.job.own_model, nn.Module) or not callable(self.job.own_model):

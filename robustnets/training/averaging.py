@@ -44,7 +44,7 @@ class MovingAverage(lightning.Callback):
         """The weights that learn go with the optimiser's state, so that the file holds one network: the average."""
         with self.applied():
             checkpoint["state_dict"] = copy.deepcopy(module.state_dict())
-            if self._set_aside is not None and "optimizer_states" in checkpoint:
+            if self._set_aside is not None and checkpoint.get("optimizer_states"):
                 checkpoint["optimizer_states"][0]["averaging_state"] = {
                     "steps": self._steps,
                     "learning": self._set_aside,

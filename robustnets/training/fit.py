@@ -13,20 +13,24 @@ from torch import Tensor, nn
 from robustnets.data import seen
 from robustnets.data.dataset import Dataset, Split
 from robustnets.data.extra import extra_images, without
+from robustnets.data.matching import matched
 from robustnets.errors import InputError, require_count
 from robustnets.hardware import layout_for, pick_device, pick_precision
 from robustnets.progress import Advance
+from robustnets.seeds import all_seeded
 from robustnets.storage.records import Record
+from robustnets.storage.status import DIVERGED_LOSS, Status
 from robustnets.training.convergence import ERROR_IMAGES, convergence
 from robustnets.training.designs import Design, Resample
 from robustnets.training.keeping import KeptEpochs
 from robustnets.training.objectives.fast_fgsm import has_collapsed
-from robustnets.training.outcome import DIVERGED_LOSS, Status, Trained, accuracy, layer_moments, logits_of, status_of
-from robustnets.training.ranks import Rank, devices_for, other_ranks
+from robustnets.training.outcome import Trained, accuracy, layer_moments, logits_of, status_of
+from robustnets.training.ranks import Rank, other_ranks
 from robustnets.training.recipes import Recipe
 from robustnets.training.session import Session
 from robustnets.training.starting import start_in_place
 from robustnets.training.validation import History, best_epoch, lost_robustness, validation_rows
+from robustnets.training.workable import workable_devices
 
 _ALL_THE_DATA = Design("seed", 0, 0)
 
@@ -59,7 +63,8 @@ def train_network(
         design: which examples it sees, and in which order; by default all of them, as seed replicate 0 does.
         devices: share each batch among so many processes by DDP: one for each GPU from `device` on, or on the CPU.
         precision: `auto`, `fp32`, or mixed `bf16` or `fp16`.
-        checkpoint: a file that is saved after epochs. If it is there already, training goes on from it.
+        checkpoint: a file that is saved after epochs. If it is there already, training goes on from it, unless
+            it is that of another training.
         keep_in: the folder for the weights of the recipe's `keep_epochs`.
         settings: plain values that those files record.
         logger: gets a row for each epoch, and one with the final scores.
@@ -74,6 +79,12 @@ def train_network(
     precision, saved = pick_precision(precision, device), None if checkpoint is None else Path(checkpoint).expanduser()
     if recipe.keep_epochs and keep_in is None:
         raise InputError("keep_epochs needs a folder for the files: pass keep_in=")
+    if not isinstance(network, nn.Module) or not isinstance(data, Dataset):
+        raise InputError("give a torch.nn.Module, and then a Dataset; for DataLoaders, use robustnets.Classifier")
+    data.require_training()
+    with all_seeded(design.init_seed, device):  # its first call initialises any lazy layers
+        data = matched(data, network, trained=False)
+    places = workable_devices(recipe, data, device, devices)
     if recipe.start:
         start_in_place(network, recipe.start, recipe.start_key)
     held_out = validation_rows(data.train, recipe.validation, network).tolist()
@@ -81,11 +92,8 @@ def train_network(
     validation, extra = data.train[resample.validation], None
     if recipe.extra_data is not None:
         extra = without(extra_images(recipe.extra_data, data), set(validation.fingerprints), "validation")
-    places = devices_for(device, devices, min(recipe.batch_size, len(data.train) - len(held_out)))
-    out_of_bag, provenance = (
-        _never_seen(network, data, resample, extra),
-        seen.provenance(data, resample.rows, network, extra),
-    )
+    out_of_bag = _never_seen(network, data, resample, extra)
+    provenance = seen.provenance(data, resample.rows, network, extra)
     initial, layout = layer_moments(network), layout_for(network.to(device), data.train.images[:2].to(device) / 255)
 
     shared = {"train_images": len(data.train), "validation_rows": held_out}
@@ -156,7 +164,8 @@ def _status(
     """Of the last epoch, whose weights `network` holds and whose `logits` on the test images are given."""
     if has_collapsed(history[-1]):
         return "collapsed"
-    if recipe.ema and not history[-1]["train_loss"] < DIVERGED_LOSS:  # an average lags behind the weights that failed
+    # A loss that is not finite stops the run, whatever the weights are; and an average lags behind weights that failed.
+    if not history[-1]["train_loss"] < (DIVERGED_LOSS if recipe.ema else math.inf):
         return "diverged"
     status = status_of(network, logits, labels)
     return "collapsed" if status != "diverged" and lost_robustness(history, validation.labels) else status

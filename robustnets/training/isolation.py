@@ -10,12 +10,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import lightning
+from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_only
 
 from robustnets.training.ranks import Rank
-from robustnets.training.resuming import VerifiedCheckpoints
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def as_rank_zero() -> Iterator[None]:
 
 
 @contextmanager
-def own_trainer(rank: Rank, find_unused: bool, **options: Any) -> Iterator[lightning.Trainer]:
+def own_trainer(rank: Rank, saving: CheckpointIO, find_unused: bool, **options: Any) -> Iterator[lightning.Trainer]:
     """A quiet Trainer for this process. SIGTERM ends it with exit status 143, unless the caller handles that.
 
     `find_unused` is for a network with weights that a step may not reach, which DDP must then look for.
@@ -51,7 +51,7 @@ def own_trainer(rank: Rank, find_unused: bool, **options: Any) -> Iterator[light
             # `ResidentClassifier` shares batches and buffers out itself.
             strategy="auto" if is_alone else DDPStrategy(find_unused_parameters=find_unused, broadcast_buffers=False),
             use_distributed_sampler=False,
-            plugins=[VerifiedCheckpoints(), _NoCluster(rank.number)],
+            plugins=[saving, _NoCluster(rank.number)],
             # Under Slurm, Lightning resumes from any hpc_ckpt_*.ckpt in this folder.
             default_root_dir=stack.enter_context(tempfile.TemporaryDirectory()),
             enable_checkpointing=False,

@@ -17,6 +17,7 @@ from robustnets.training.averaging import MovingAverage
 from robustnets.training.batches import Batch, checked_batch
 from robustnets.training.objectives.chosen import in_effect, objective_of
 from robustnets.training.objectives.fast_fgsm import FastFGSM, has_collapsed
+from robustnets.training.objectives.gaussian import Gaussian
 from robustnets.training.objectives.validation import validation_attack
 from robustnets.training.optimiser import optimiser_for
 from robustnets.training.recipes import Recipe
@@ -31,7 +32,7 @@ class Classifier(lightning.LightningModule):
 
     Batches are `(images, labels)`, with images as floats in [0, 1] or as uint8. The schedule spans the Trainer's
     steps, and the DataLoader decides the batch size and augmentation. It logs `train_loss` and `train_accuracy`;
-    `val_loss`, `val_accuracy` and, if `eps` is above 0, `val_robust_accuracy` under PGD; and the same for `test`.
+    `val_loss`, `val_accuracy` and, with `eps` or `sigma`, `val_robust_accuracy`; and the same for `test`.
     With `ema`, the moving average is what is validated and saved, and what the network holds after training.
     """
 
@@ -59,15 +60,15 @@ class Classifier(lightning.LightningModule):
             raise InputError(f"{ours[0]} is for train and train_network; here, your DataLoader and callbacks do that")
         if recipe.start:
             start_in_place(self.network, recipe.start, recipe.start_key)
-        plain = dict(recipe) | {"start": None, "start_key": None}
-        if recipe.objective is not None:
-            plain["objective"] = getattr(recipe.objective, "__name__", type(recipe.objective).__name__)
-        if callable(recipe.optimizer):
-            plain["optimizer"] = "your own"  # which is refused on loading, unless it is passed again
-        self.save_hyperparameters({"recipe": plain})
+        self.save_hyperparameters({"recipe": recipe.plain})
 
     def configure_callbacks(self) -> list[lightning.Callback]:
         return [self.average] if self.average else []
+
+    def on_fit_start(self) -> None:
+        """Lightning leaves modes as they are, and `load_model` gives a network that is wholly in eval mode."""
+        if not any(module.training for module in self.network.modules()):
+            self.network.train()
 
     def forward(self, images: Tensor) -> Tensor:
         """Logits, (N, classes)."""
@@ -125,14 +126,17 @@ class Classifier(lightning.LightningModule):
         self.log_dict(named, prog_bar=True, batch_size=len(labels), sync_dist=True)
 
     def scores(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        """A batch's clean `loss` and `accuracy`, and its `robust_accuracy` if the recipe has a radius."""
+        """A batch's clean `loss` and `accuracy`; and `robust_accuracy`, if the recipe has a radius or noise."""
         logits = self(images)
         scores = {"loss": functional.cross_entropy(logits, labels), "accuracy": _accuracy(logits, labels)}
-        if attack := validation_attack(self.objective, self.recipe):
+        if (attack := validation_attack(self.objective, self.recipe)) or self.recipe.sigma:
             # Lightning validates in inference mode, whose tensors take no gradient until they are copied.
             with torch.inference_mode(False), eval_mode(self.network):
-                attacked = attack.perturb(self, images.clone(), labels.clone())
-            withstood = (logits.argmax(1) == labels) & (self(attacked).argmax(1) == labels)
+                network = Gaussian(self.recipe.sigma).noisy(self, images) if self.recipe.sigma else self
+                attacked = attack.perturb(network, images.clone(), labels.clone()) if attack else None
+            withstood = (logits if network is self else network(images)).argmax(1) == labels
+            if attacked is not None:
+                withstood &= network(attacked).argmax(1) == labels
             scores["robust_accuracy"] = withstood.float().mean()
         return scores
 

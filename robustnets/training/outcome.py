@@ -1,9 +1,8 @@
 """What came of a training: accuracies, whether it failed, and the moments of its weights."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +12,9 @@ from robustnets.data.dataset import Split
 from robustnets.data.seen import Provenance
 from robustnets.outputs import logits_in
 from robustnets.storage.checkpoints import read_network
+from robustnets.storage.status import DIVERGED_LOSS, Status
 
-Status = Literal["ok", "diverged", "collapsed", "at chance"]
-
-# A training can blow up and stay finite. Either limit marks that, and a sound network is far below both.
-DIVERGED_LOSS = 100  # nats: on average, the right class's probability underflows in float32
+# A training can blow up and stay finite. This limit and that of the loss mark that; a sound network is far below both.
 _DIVERGED_SPAN = 1e6  # between an image's logits: float32 then resolves them only to a tenth of a nat
 _STANDARD_ERRORS = 3  # by which accuracy must beat always answering with the commonest class
 
@@ -40,7 +37,7 @@ class Trained:
     """How many training images the data set has."""
     history: list[dict[str, float]]
     """Each epoch's `train_loss` and `train_accuracy`, the course of its laws, and any scores of the guard.
-    With validation, also `val_loss`, `val_accuracy` and, if the recipe has a radius, `val_robust_accuracy`."""
+    With validation, also `val_loss`, `val_accuracy` and, if the recipe has a radius or noise, `val_robust_accuracy`."""
     validation_rows: list[int] | None = field(default=None, repr=False)
     """The training images that were held out for validation."""
     convergence: dict[str, float | bool]
@@ -99,10 +96,3 @@ def most_by_chance(labels: Tensor) -> float:
     """The accuracy on these labels that a network must exceed, to have learned more than the commonest class."""
     chance = labels.bincount().max().item() / len(labels)
     return chance + _STANDARD_ERRORS * math.sqrt(chance * (1 - chance) / len(labels))
-
-
-def stored_status(result: Mapping[str, Any]) -> Status:
-    """The status of a stored training."""
-    # A record without a test loss was judged on finite weights alone, so its training loss must tell.
-    last = {} if "test_loss" in result else (result.get("history") or [{}])[-1]
-    return "diverged" if last.get("train_loss", 0) > DIVERGED_LOSS else result.get("status", "ok")

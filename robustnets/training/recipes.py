@@ -40,7 +40,7 @@ class Recipe(Checked):
     optimizer: ChosenOptimiser = None
     """Or a torch optimiser's class. `muon` is for the convolutions, with SGD for the rest. Unset, `muon_lr` decides."""
     lr: Annotated[Number, Field(gt=0)] = 0.1
-    """The peak learning rate. Choosing `adam` or `adamw` makes it 0.001, unless you set it."""
+    """The peak learning rate. Unless you set it, `adam` and `adamw` make it 0.001, and your own optimiser its own."""
     muon_lr: Annotated[Number, Field(ge=0)] = 0.0
     """Above 0, the convolutions take Muon's steps at this peak rate instead."""
     schedule: Schedule = "linear"
@@ -88,7 +88,7 @@ class Recipe(Checked):
     validation: Validation = 0
     """Training images held out and scored after each epoch: a share, a number, or `auto`, which is at most 1,000."""
     keep: Literal["best", "last"] = "best"
-    """With validation, the epoch that is stored. The best is by robust accuracy, or by clean if there is no `eps`."""
+    """With validation, the epoch that is stored. Setting it to `best` turns validation on, unless you set that."""
     keep_epochs: Epochs = None
     """Also store the weights after these epochs, or `all`, under `out`/epochs. Epoch 0 is the initial weights."""
     start: Start = None
@@ -120,6 +120,7 @@ class Recipe(Checked):
     def _workable(self) -> Self:
         needs = {
             "milestones": (self.schedule == "step", "recipe.schedule=step"),
+            "momentum": (self.optimizer in (None, "sgd", "muon"), "recipe.optimizer=sgd or muon"),
             "start_key": (self.start is not None, "recipe.start"),
             "extra_share": (self.extra_data is not None, "recipe.extra_data"),
         }
@@ -155,6 +156,17 @@ class Recipe(Checked):
         if self.adversary != "none" and "eps" not in self.model_fields_set:
             raise ValueError(f"recipe.adversary={self.adversary} needs a radius, such as recipe.eps=8/255")
         return self
+
+    @property
+    def plain(self) -> dict[str, Any]:
+        """As plain values, for a checkpoint: without its files, and with words in place of your own objects.
+
+        `of` refuses those words, so the objects must be passed again.
+        """
+        plain = dict(self) | dict.fromkeys(("start", "start_key", "extra_data"))
+        if self.objective is not None:
+            plain["objective"] = getattr(self.objective, "__name__", type(self.objective).__name__)
+        return plain | ({"optimizer": "your own"} if callable(self.optimizer) else {})
 
     @property
     def attack_steps(self) -> int:

@@ -17,9 +17,13 @@ _HASH_BYTES = 32
 class VerifiedCheckpoints(CheckpointIO):
     """Atomic and hashed. Lightning's own saves cross file systems and swallow some errors."""
 
+    def __init__(self, training: dict[str, Any]) -> None:
+        """`training` has the plain values that tell this training from others, whose checkpoints are refused."""
+        self._training = training
+
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         buffer = io.BytesIO()
-        torch.save(checkpoint, buffer)
+        torch.save(checkpoint | {"training": self._training}, buffer)
         buffer.write(hashlib.sha256(buffer.getvalue()).digest())
         write_atomic(Path(path), buffer.getbuffer())
 
@@ -31,7 +35,11 @@ class VerifiedCheckpoints(CheckpointIO):
                 f"{path} is damaged; delete it, and this replicate starts again. (If it is a file of weights to "
                 "start from, give it as the recipe's `start` instead.)"
             )
-        return torch.load(io.BytesIO(body), map_location="cpu", weights_only=True)
+        checkpoint = torch.load(io.BytesIO(body), map_location="cpu", weights_only=True)
+        for name, theirs in checkpoint.get("training", {}).items():
+            if self._training.get(name, theirs) != theirs:
+                raise InputError(f"{path} is that of another training: its {name} differs. Delete it, or name another")
+        return checkpoint
 
     def remove_checkpoint(self, path: Any) -> None:
         Path(path).unlink(missing_ok=True)

@@ -17,6 +17,9 @@ from robustnets.training.isolation import own_trainer
 from robustnets.training.ranks import Rank
 from robustnets.training.recipes import Recipe
 from robustnets.training.resident import ResidentClassifier
+from robustnets.training.resuming import VerifiedCheckpoints
+
+_MAY_DIFFER = ("name", "epochs", "keep_epochs")
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,9 @@ class Session:
         if self.layout == torch.channels_last:
             module.to(memory_format=self.layout)
         is_ours = self.recipe.objective is None and (architecture_of(network) or {}).get("name") in BUILDERS
+        saving = VerifiedCheckpoints(self._identity() if saved else {})
         with (
-            own_trainer(rank, not is_ours, max_epochs=self.recipe.epochs, logger=logger or False) as trainer,
+            own_trainer(rank, saving, not is_ours, max_epochs=self.recipe.epochs, logger=logger or False) as trainer,
             all_seeded(self.seed, device),
             torch.inference_mode(False),
             torch.enable_grad(),
@@ -63,3 +67,14 @@ class Session:
         for cyclic in filter(None, (trainer.optimizers[0], module.average, module, batches)):
             vars(cyclic).clear()
         return history, best
+
+    def _identity(self) -> dict[str, Any]:
+        """What a checkpoint must share with this training to be gone on from. It may have had fewer epochs."""
+        recipe = {f"recipe.{name}": value for name, value in self.recipe.plain.items() if name not in _MAY_DIFFER}
+        return recipe | {
+            "network": [list(parameter.shape) for parameter in self.network.parameters()],
+            "data": self.train.digest,
+            "design": self.seed,
+            "recipe.start": self.recipe.start and self.recipe.start.name,
+            "recipe.extra_data": None if self.extra is None else self.extra.digest,
+        }

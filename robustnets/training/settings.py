@@ -1,5 +1,6 @@
 """What some of a recipe's settings take, checked without importing torch."""
 
+import inspect
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
@@ -30,7 +31,19 @@ def with_implied(values: Mapping[str, Any], given: Collection[str]) -> dict[str,
             values |= {name: value for name, value in implied.items() if name not in given}
     if str(values.get("optimizer")).lower() == "muon" and not values.get("muon_lr"):
         values["muon_lr"] = _MUON_LR
+    if "optimizer" in given and "lr" not in given and (rate := _own_rate(values.get("optimizer"))):
+        values["lr"] = rate
+    if "keep" in given and "validation" not in given and values.get("keep") == "best":
+        values["validation"] = values.get("validation") or "auto"
     return values
+
+
+def _own_rate(optimiser: object) -> float | None:
+    """The `lr` that a user's optimiser has by default. The presets' rates are for SGD, and suit no other."""
+    if not callable(optimiser) or getattr(getattr(optimiser, "func", optimiser), "__name__", "") == "SGD":
+        return None
+    rate = getattr(inspect.signature(optimiser).parameters.get("lr"), "default", None)
+    return rate if isinstance(rate, float) else None
 
 
 def _optimiser(value: object) -> object:

@@ -12,14 +12,12 @@ from robustnets.errors import InputError
 from robustnets.hardware import eval_mode
 from robustnets.models.layers import Normalized
 from robustnets.storage.checkpoints import read_checkpoint
-from robustnets.training.outcome import stored_status
+from robustnets.storage.status import refuse_if_failed
 
 
 def started(network: nn.Module, file: Path, key: str | None) -> nn.Module:
     """`network` with the file's weights, inside the normalisation that the file has. A defense gives its base."""
-    record, _ = read_checkpoint(file, key)
-    if record and (status := stored_status(record.result)) in ("diverged", "collapsed"):
-        raise InputError(f"{file} is no start, as its training {status}")
+    refuse_if_failed(read_checkpoint(file, key)[0], file)
     with eval_mode(network):  # which loading would leave it in
         loaded = load_model(file, network, key=key)
     while isinstance(loaded, RandomEnsemble | Bagged):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from robustnets.attacks.ball import Ball, per_image
-from robustnets.errors import require_choice, require_count
+from robustnets.errors import InputError, require_choice, require_count
 from robustnets.quantities import parse_eps
 
 Network = Callable[[Tensor], Tensor]
@@ -19,6 +19,10 @@ _PATH = {"linf": 2, "l2": 2.5}
 """The length of all steps together, in radii. 2 crosses the ball; on a sphere, projection shortens every step, so L2
 takes the 2.5 of Madry et al."""
 _NEAR = 0.001  # the papers' deviation for a start near the image
+_NO_GRADIENT = (
+    "the attack needs the gradient of the network's input, and gets none: freeze layers with requires_grad_(False), "
+    "not with no_grad or detach"
+)
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,10 @@ class Adversarial(ABC):
         ball, point = self.ball, start.detach().clamp(0, 1)
         with torch.enable_grad():
             for _ in range(self.steps):
-                (gradient,) = torch.autograd.grad(losses(point.requires_grad_()).sum(), point)
+                total = losses(point.requires_grad_()).sum()
+                gradient = torch.autograd.grad(total, point, allow_unused=True)[0] if total.requires_grad else None
+                if gradient is None:
+                    raise InputError(_NO_GRADIENT)
                 point = ball.project(point.detach() + self.step_size * ball.steepest(gradient), images)
         return point
 

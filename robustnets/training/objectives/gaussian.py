@@ -23,5 +23,9 @@ class Gaussian:
     objective: Objective = field(default_factory=CrossEntropy)
 
     def __call__(self, network: nn.Module, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return self.objective(self.noisy(network, images), images, labels)
+
+    def noisy(self, network: nn.Module, images: Tensor) -> nn.Module:
+        """x -> f(x + d), with one draw of d for each of `images`."""
         noise = self.sigma * torch.randn_like(images)
-        return self.objective(Preprocessed(network, lambda x: x + noise), images, labels)
+        return Preprocessed(network, lambda x: x + noise)
