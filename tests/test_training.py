@@ -33,6 +33,12 @@ from robustnets.training.resident import ResidentClassifier
 CPU = torch.device("cpu")
 
 
+@pytest.fixture(scope="module")
+def fewer(digits):
+    """Enough for a small network to learn from."""
+    return rn.Dataset("fewer", digits.train[:448], digits.test[:150], mirror=False)
+
+
 def recipe_of(name="sgd", **changes):
     return Recipe.of(name, **changes)
 
@@ -242,7 +248,7 @@ def test_an_interrupted_replicate_goes_on_to_the_same_bits(digits, tmp_path, mon
 
 
 @pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), PermissionError(13, "Permission denied")])
-def test_a_failed_save_is_an_error_and_loses_one_epoch(digits, tmp_path, monkeypatch, failure):
+def test_a_failed_save_is_an_error_and_loses_one_epoch(fewer, tmp_path, monkeypatch, failure):
     write = resuming.write_atomic
 
     def failing(path, content):
@@ -252,26 +258,26 @@ def test_a_failed_save_is_an_error_and_loses_one_epoch(digits, tmp_path, monkeyp
 
     with monkeypatch.context() as patch, pytest.raises(type(failure)):
         patch.setattr(resuming, "write_atomic", failing)
-        train_one(digits, tmp_path)
+        train_one(fewer, tmp_path)
     saved = (checkpoint := next(tmp_path.glob("replicates/*.ckpt"))).read_bytes()
     checkpoint.write_bytes(saved[:5000] + b"x" + saved[5001:])
     with pytest.raises(rn.InputError, match=r"\.ckpt is damaged"):
-        train_one(digits, tmp_path)
+        train_one(fewer, tmp_path)
     checkpoint.write_bytes(saved)
-    assert digest(train_one(digits, tmp_path)) == digest(train_one(digits, tmp_path / "whole"))
+    assert digest(train_one(fewer, tmp_path)) == digest(train_one(fewer, tmp_path / "whole"))
 
 
-def test_a_replicate_does_not_depend_on_its_company_or_on_the_global_generator(digits, tmp_path):
-    alone = train_one(digits, tmp_path / "alone", replicates="seed")
+def test_a_replicate_does_not_depend_on_its_company_or_on_the_global_generator(fewer, tmp_path):
+    alone = train_one(fewer, tmp_path / "alone", replicates="seed")
     torch.manual_seed(99)
     before = torch.get_rng_state()
-    assert digest(train_one(digits, tmp_path, replicates="both", count=2)[2:]) == digest(alone)
+    assert digest(train_one(fewer, tmp_path, replicates="both", count=2)[2:]) == digest(alone)
     assert torch.equal(before, torch.get_rng_state())
-    assert digest(train_one(digits, tmp_path, replicates="seed", seed=1)) != digest(alone)
+    assert digest(train_one(fewer, tmp_path, replicates="seed", seed=1)) != digest(alone)
 
 
 @pytest.mark.parametrize(("lr", "status"), [(1e30, "diverged"), (1e-9, "at chance")])
-def test_a_failed_replicate_is_named_and_left_out(digits, tmp_path, lr, status):
+def test_a_failed_replicate_is_named_and_left_out(fewer, tmp_path, lr, status):
     def flat():
         network = OwnNet()
         nn.init.zeros_(network.head.weight)
@@ -279,7 +285,7 @@ def test_a_failed_replicate_is_named_and_left_out(digits, tmp_path, lr, status):
         return network
 
     with pytest.warns(UserWarning, match=f"flat bootstrap . is left out .{status}") as caught:
-        assert train_one(digits, tmp_path, flat, lr=lr, count=2) == []
+        assert train_one(fewer, tmp_path, flat, lr=lr, count=2) == []
     assert sum("left out" in str(warning.message) for warning in caught) == 2
 
 
@@ -298,7 +304,7 @@ def test_adversarial_training_is_more_robust(digits, tmp_path):
 
 
 @pytest.mark.parametrize(("collapsed", "steps", "status"), [({1}, [1, 5, 5], "ok"), ({3}, [1, 1, 1], "collapsed")])
-def test_a_collapse_hands_over_to_pgd_or_is_named(digits, tmp_path, monkeypatch, collapsed, steps, status):
+def test_a_collapse_hands_over_to_pgd_or_is_named(fewer, tmp_path, monkeypatch, collapsed, steps, status):
     used, checks = {}, []
 
     def perturb(self, network, images, labels):
@@ -312,7 +318,7 @@ def test_a_collapse_hands_over_to_pgd_or_is_named(digits, tmp_path, monkeypatch,
     monkeypatch.setattr(PGD, "perturb", perturb)
     monkeypatch.setattr(FastFGSM, "guard", guard)
     with warnings.catch_warnings(action="ignore"):
-        train_one(digits, tmp_path, recipe="fast_fgsm", validation=0)
+        train_one(fewer, tmp_path, recipe="fast_fgsm", validation=0)
     assert list(used.values()) == steps and rn.load_results(tmp_path)["status"].tolist() == [status]
 
 

@@ -8,6 +8,7 @@ from robustnets.reports.results import of_kind, read_results
 from robustnets.tuning import search as tuning
 from robustnets.tuning.candidates import SEARCHES
 
+SMALL = "QUICK data.train_images=512 model.width=0.125"
 TUNED = "QUICK defense=tuned defense.epochs=1 defense.images=6 defense.clean_images=60 defense.eps=16/255"
 
 
@@ -71,9 +72,9 @@ def test_hardening_is_measured_against_adversarial_training_alone(cli, tmp_path)
 
 
 def test_defenses_are_plotted_together_and_only_redrawing_counts_for_the_claims(cli, tmp_path):
-    cli("evaluate QUICK defense=replicates")
-    cli("evaluate QUICK defense.input_noise=0.1")
-    cli("report QUICK")
+    cli(f"evaluate {SMALL} defense=replicates")
+    cli(f"evaluate {SMALL} defense.input_noise=0.1")
+    cli(f"report {SMALL}")
     page = (tmp_path / "runs/demo/report.html").read_text("utf-8")
     assert "Clean against robust accuracy" in page and "the mean of 3 seed replicates" in page
     assert page.count("It needs a verdict on a defense.") == 2
