@@ -3,8 +3,9 @@
 import ctypes
 import math
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from importlib.metadata import version
 from itertools import chain
 from typing import Any, get_args
@@ -67,6 +68,23 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+def with_tensors(network: nn.Module, tensors: Mapping[str, Tensor]) -> Callable[..., Any]:
+    """`network` with these in place of its tensors of the same names, wherever those are tied.
+
+    torch's own tying would leave them in a layer that the network holds twice, in place of its own.
+    """
+    own = dict(chain(network.named_parameters(), network.named_buffers()))
+    standing_in = {own[name]: tensor for name, tensor in tensors.items()}
+    places = {
+        name: standing_in[tensor]
+        for prefix, layer in network.named_modules()
+        for named in (layer.named_parameters, layer.named_buffers)
+        for name, tensor in named(prefix, recurse=False, remove_duplicate=False)
+        if tensor in standing_in
+    }
+    return partial(torch.func.functional_call, network, places, tie_weights=False)
 
 
 def layout_for(model: nn.Module, images: Tensor) -> torch.memory_format:

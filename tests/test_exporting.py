@@ -50,3 +50,17 @@ def test_onnx_runtime_gives_the_frozen_outputs_with_every_source_and_the_latest_
 def test_an_ensemble_that_is_not_frozen_is_not_exported():
     with pytest.raises(rn.InputError, match=r"freeze\(seed\)"):
         torch.export.export(defense(), (torch.rand(2, 3, 4, 4),))
+
+
+def test_a_layer_that_is_held_twice_keeps_its_own_weights():
+    def network():
+        twice = nn.Conv2d(4, 4, 1)
+        return nn.Sequential(nn.Conv2d(3, 4, 3), twice, nn.ReLU(), twice, nn.Flatten(), nn.Linear(16, 2))
+
+    base, images = network(), torch.rand(2, 3, 4, 4)
+    own, before = list(base.parameters()), base(images)
+    rn.bootstrap([network(), network()], reference=base)
+    frozen = rn.RandomEnsemble(base, rn.fit_laws([base]), members=2).freeze(0)
+    assert torch.allclose(torch.export.export(frozen, (images,)).module()(images), frozen(images), atol=1e-6)
+    assert all(now is then for now, then in zip(base.parameters(), own, strict=True))
+    assert torch.equal(base(images), before)

@@ -421,3 +421,10 @@ def test_replicates_share_compiled_code_and_learn_as_without_it(few, monkeypatch
     monkeypatch.setattr(compiling, "_compiled", lambda: traced)
     assert history(0, compile=True) != history(1, compile=True) == pytest.approx(history(1))
     assert len(graphs) == 2  # the attack's pass and the step's
+
+
+def test_a_studys_replicates_keep_all_their_data_and_their_last_epoch(digits):
+    def validation(verb, **recipe):
+        return rn.plan(verb, "cnn", digits, recipe={"name": "pgd", **recipe}).job.settings.recipe.validation
+
+    assert [validation("train"), validation("fit"), validation("fit", validation="auto")] == ["auto", 0, "auto"]

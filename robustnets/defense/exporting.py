@@ -8,7 +8,8 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
+
+from robustnets.hardware import with_tensors
 
 T = TypeVar("T")
 
@@ -35,14 +36,14 @@ class RealNetwork:
         def really() -> T:
             real = {f"network.{name}": self._tensors[name].to(*place) for name, place in places.items()}
             blank = torch.zeros(shape, dtype=dtype, device=device)
-            return functional_call(_Work(self._network, partial(work, self._network)), real, blank)
+            return with_tensors(_Work(self._network, partial(work, self._network)), real)(blank)
 
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(really).result()
 
 
 class _Work(nn.Module):
-    """Lets `functional_call` put tensors into `network` for any work, and not only for its forward pass."""
+    """Lets `with_tensors` put tensors into `network` for any work, and not only for its forward pass."""
 
     def __init__(self, network: nn.Module, work: Callable[[Tensor], object]) -> None:
         super().__init__()

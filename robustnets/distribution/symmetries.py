@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from robustnets.distribution.alignment import Aligner
 from robustnets.distribution.networks import is_copy
@@ -14,7 +13,7 @@ from robustnets.distribution.ties import GIVEN
 from robustnets.distribution.tracing import Tracer
 from robustnets.distribution.wiring import CHAIN, LAYER_BY_LAYER, Units, Wiring, guessed_wiring
 from robustnets.errors import InputError, first_line, is_out_of_memory
-from robustnets.hardware import device_of, eval_mode
+from robustnets.hardware import device_of, eval_mode, with_tensors
 from robustnets.models.architecture import Architecture
 from robustnets.outputs import tensors_in
 from robustnets.seeds import all_seeded
@@ -161,7 +160,7 @@ class _Trial:
 
     def _call(self, state: State, images: Tensor) -> Any:
         with eval_mode(self.model), all_seeded(0, self.device):
-            return functional_call(self.model, state, (images,))
+            return with_tensors(self.model, state)(images)
 
     def _learns(self, name: str) -> bool:
         return self.state[name].is_floating_point() and self.state[name].ndim > 1 and name.endswith("weight")

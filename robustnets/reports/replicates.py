@@ -56,7 +56,8 @@ def convergence_sentence(studies: Sequence[Study]) -> str | None:
 
 
 def shortness(studies: Sequence[Study]) -> list[str]:
-    """A warning, if any replicate stopped short of convergence."""
+    """A warning, if any replicate stopped short of convergence. Robust training is not meant to fit all its images."""
+    studies = [one for one in studies if one.origin.get("recipe.adversary", "none") == "none"]
     if all(_converged(result) is not False for study in studies for result in study.sound_replicates):
         return []
     return [f"{convergence_sentence(studies)} Results may differ for networks that converge; see recipe=converged."]

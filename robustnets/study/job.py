@@ -37,6 +37,7 @@ OBJECTS = {
     "attack": {"method", "approximation"},
 }
 """In each group, the settings that take a user's object."""
+_ASK_FOR_VALIDATION = {"recipe.validation", "recipe.keep"}
 
 
 @dataclass(frozen=True)
@@ -182,7 +183,9 @@ def _in_effect(verb: str, values: dict[str, Any], given: Collection[str]) -> dic
     if verb == "train" and chosen.get("checkpoint") not in (None, BUILT_IN) and recipe.get("start") is None:
         key = chosen.pop("checkpoint_key", None)
         recipe |= {"start": chosen.pop("checkpoint"), "start_key": recipe.get("start_key", key)}
-    if verb == "study":  # its claims need the figure under each
+    if verb in ("fit", "study") and recipe.get("validation") == "auto" and not _ASK_FOR_VALIDATION & set(given):
+        del recipe["validation"]  # kinds of replicate are comparable only on all their data, and at the same epoch
+    if verb == "study":  # its report gives the figure under each
         chosen["attack"]["threats"] = chosen["attack"].get("threats") or THREATS
     # A checkpoint is judged as it is, and defended with laws of its own weights, unless the user says otherwise.
     if values.get("checkpoint") is not None:

@@ -1,15 +1,13 @@
 """Adversarial weight perturbation."""
 
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from robustnets.errors import InputError
-from robustnets.training.objectives.adversarial import Adversarial, Network
+from robustnets.hardware import with_tensors
+from robustnets.training.objectives.adversarial import Adversarial
 
 _CHECKPOINTED = "recipe.awp needs activation checkpointing switched off: it would run layers again unperturbed"
 
@@ -33,7 +31,7 @@ class AWP:
         weights = {name: w for name, w in network.named_parameters() if w.ndim > 1 and w.requires_grad}
         gradients = self._gradients(network, weights, batch) if weights else ()
         perturbed = {name: w + self._step(w, g) for (name, w), g in zip(weights.items(), gradients, strict=True)}
-        return self.objective.loss(_with(network, perturbed), *batch)
+        return self.objective.loss(with_tensors(network, perturbed), *batch)
 
     def _step(self, weight: Tensor, gradient: Tensor) -> Tensor:
         direction = (gradient / gradient.norm()).nan_to_num(0, 0, 0)  # none, if the gradient is zero or overflows
@@ -47,26 +45,9 @@ class AWP:
         buffers = {name: buffer.clone() for name, buffer in network.named_buffers()}
         try:
             with torch.enable_grad(), torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTED):
-                losses, _ = self.objective.loss(_with(network, leaves | buffers), *batch)
+                losses, _ = self.objective.loss(with_tensors(network, leaves | buffers), *batch)
                 return torch.autograd.grad(losses.sum(), list(leaves.values()), materialize_grads=True)
         except RuntimeError as error:
             if _CHECKPOINTED in str(error):
                 raise InputError(_CHECKPOINTED) from None
             raise
-
-
-def _with(network: nn.Module, tensors: dict[str, Tensor]) -> Network:
-    """`network` with these in place of its tensors of the same names, wherever those are tied.
-
-    torch's own tying would leave them in a layer that the network holds twice, which would then never learn.
-    """
-    own = dict(chain(network.named_parameters(), network.named_buffers()))
-    standing_in = {own[name]: tensor for name, tensor in tensors.items()}
-    places = {
-        name: standing_in[tensor]
-        for prefix, layer in network.named_modules()
-        for named in (layer.named_parameters, layer.named_buffers)
-        for name, tensor in named(prefix, recurse=False, remove_duplicate=False)
-        if tensor in standing_in
-    }
-    return partial(functional_call, network, places, tie_weights=False)
