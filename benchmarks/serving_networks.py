@@ -1,4 +1,4 @@
-"""Networks as users write them, for `serving.py`. The stopping rule was fitted on one like `tiny`, and on no other."""
+"""Networks as users write them, for `serving.py`. Their tuning images helped to set the constants of `predict`."""
 
 from torch import nn
 

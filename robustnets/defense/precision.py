@@ -15,11 +15,11 @@ from robustnets.defense.rounding import Rounded, Rounding
 from robustnets.hardware import has_fast_bf16
 from robustnets.outputs import logits_in
 
-ERRORS = (
-    4.0  # a lead within so many typical rounding errors is in doubt; real images' are up to twice the made-up ones'
-)
+# A lead within so many typical rounding errors is in doubt. Near a boundary a real image's error is up to twice the
+# made-up ones', and has long tails: with 4, up to one barely fooling image in 300 changed its label.
+_ERRORS = 6.5
 _TRIED = 16  # images, which give the typical error to within a fifth
-_COARSEST = 0.03  # of the typical lead, whose rounding error was at most 0.014 of it on the networks that we measured
+_COARSEST = 0.025  # of the typical lead: a larger error leaves too many images in doubt. Ours have at most 0.016.
 
 
 class Trials:
@@ -92,7 +92,7 @@ def _tried(network: nn.Module, tensors: list[Tensor], shape: torch.Size) -> tupl
                 with Rounded({}, given, rounding):
                     rounded = logits_in(network(given))[..., None]
                 if (error := typical_lead(rounded - exact)) < _COARSEST * typical_lead(exact):
-                    rounding.doubt = ERRORS * error.item()
+                    rounding.doubt = _ERRORS * error.item()
                 return snapshot, rounding
     return None
 

@@ -5,11 +5,12 @@ from torch import Tensor
 
 from robustnets.defense.calls import Fixed, Group, all_rows
 from robustnets.defense.combining import log_vote_shares
-from robustnets.defense.precision import ERRORS, typical_lead
+from robustnets.defense.precision import typical_lead
 from robustnets.defense.stopping import next_look, settled, standard_error
 
 _GAUGES = 3  # members whose rounding errors stand for all; most of an image's error is common to its members
-_LEAST_LEFT = 0.15  # of the doubt, after that, as so few members may err alike by luck
+_ERRORS = 5.0  # after that, a lead within so many standard errors of their mean is still in doubt,
+_LEAST_LEFT = 0.1  # and so is this share of the first doubt, as so few members may err alike by luck
 _ROWS_IN_BF16 = 4  # times as many rows are worth a round: each takes under half the time, and a round takes longer
 
 
@@ -47,7 +48,7 @@ def _checked(group: Group, rows: Tensor, logits: Tensor, vote: bool, doubt: floa
         errors = logits[:_GAUGES, :, close] - group.exact_logits(range(_GAUGES), rows[close]).mT
         common = errors.mean(0)
         own = typical_lead(errors - common) * (_GAUGES / (_GAUGES - 1)) ** 0.5
-        left = ERRORS * own * (1 if vote else standard_error(_GAUGES, members))  # votes do not average their errors
+        left = _ERRORS * own * (1 if vote else standard_error(_GAUGES, members))  # votes do not average their errors
         labels[close], still = _in_doubt(logits[:, :, close] - common, vote, left.clamp(min=_LEAST_LEFT * doubt))
         close = close[still]
     if len(close):
