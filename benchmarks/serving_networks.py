@@ -1,5 +1,6 @@
-"""Networks as users write them, for `serving.py`. Their tuning images helped to set the constants of `predict`."""
+"""Networks as users write them, for `serving.py`. The first four helped to set the constants of `predict`."""
 
+import torch
 from torch import nn
 
 
@@ -44,4 +45,24 @@ def depthwise():
     return nn.Sequential(unit(3, 32, activation=nn.ReLU6), *blocks, pooled(256))
 
 
-NETWORKS = {build.__name__: build for build in (strided, residual, depthwise, tiny)}
+def lenet():
+    """Large kernels, no BatchNorm, and most of its weights in linear layers."""
+    stages = [(nn.Conv2d(before, after, 5), nn.ReLU(), nn.MaxPool2d(2)) for before, after in ((3, 20), (20, 50))]
+    return nn.Sequential(*sum(stages, ()), nn.Flatten(), nn.Linear(1250, 500), nn.ReLU(), nn.Linear(500, 10))
+
+
+class Growing(nn.Module):
+    def __init__(self, before):
+        super().__init__()
+        self.new = unit(before, 16, activation=nn.SiLU)
+
+    def forward(self, inputs):
+        return torch.cat([inputs, self.new(inputs)], 1)
+
+
+def dense():
+    stages = [(nn.AvgPool2d(2), Growing(before), Growing(before + 16)) for before in (24, 56, 88)]
+    return nn.Sequential(unit(3, 24, activation=nn.SiLU), *sum(stages, ()), pooled(120))
+
+
+NETWORKS = {build.__name__: build for build in (strided, residual, depthwise, tiny, lenet, dense)}
