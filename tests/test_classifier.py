@@ -26,7 +26,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
 def trainer_of(**options):
     quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
-    return lightning.Trainer(accelerator="cpu", enable_checkpointing="callbacks" in options, **quiet | options)
+    saves = any(isinstance(one, ModelCheckpoint) for one in options.get("callbacks", []))
+    return lightning.Trainer(accelerator="cpu", enable_checkpointing=saves, **quiet | options)
 
 
 def loader_of(split, size=64):

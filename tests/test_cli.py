@@ -50,7 +50,7 @@ def test_help_imports_nothing_heavy():
     script = "import sys; from robustnets.cli.main import main; main(['train', '--help']); print(*sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert "experiment=" in printed and "recipe.lr=0.1" in printed and "The peak learning rate" in printed
-    assert not {"torch", "hydra", "numpy"} & set(printed.split())
+    assert not {"torch", "hydra", "numpy"} & set(printed.splitlines()[-1].split())
 
 
 @pytest.mark.parametrize("preset", [*PRESETS, "attack=pgd", "attack=autoattack"])
