@@ -8,7 +8,6 @@ from pathlib import Path
 import common
 import numpy as np
 import torch
-import torchvision
 from scipy import stats
 
 from robustnets.defense.files import write_model
@@ -92,8 +91,6 @@ def main():
         code = "rn.fit_laws(files[::2]); rn.fit_laws(files[1::2]); rn.compare(files[::2], files[1::2])"
         for count in (6, 20, 40):
             common.row(f"fit and compare {count} full-width VGG16 replicates", *alone(code, files[:count]))
-        torch.save(heavy_tailed(torchvision.models.resnet50(), 0).state_dict(), file := Path(folder, "resnet50.pt"))
-        common.row("inspect ResNet-50, 25.6 million parameters", *alone("rn.inspect(*files)", [file]))
 
 
 if __name__ == "__main__":
