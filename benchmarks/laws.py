@@ -1,4 +1,4 @@
-"""Fitting laws against scipy.stats; many large replicates; and inspecting a checkpoint."""
+"""Fitting laws against scipy.stats, and to many large replicates."""
 
 import subprocess
 import sys
