@@ -11,6 +11,9 @@ from torch.nn import functional
 from toys import NoisyLinear, Wrapped
 
 import robustnets as rn
+from robustnets.attacks.ball import Ball
+from robustnets.attacks.outside import has_outside_scores
+from robustnets.attacks.probing import probe
 
 EPS = 0.008
 WHITEBOX = {"threats": ["whitebox"], "queries": 40}
@@ -211,6 +214,47 @@ class Flat(nn.Module):
 def test_an_image_whose_margin_barely_moves_is_not_given_up():
     verdict = rn.evaluate(Flat(), torch.full((60, 1, 4, 4), 0.5), torch.zeros(60).long(), 0.1, **WHITEBOX)
     assert verdict.robust.value == 0
+
+
+def halves(images):
+    """The linear model's scores as two terms, of which only the first has a gradient."""
+    weight = NoisyLinear().weight.detach()
+    first = ((images - 0.5) * weight)[..., :4].sum((1, 2, 3))
+    second = torch.from_numpy(((images.detach().numpy() - 0.5) * weight.numpy())[..., 4:].sum((1, 2, 3)))
+    return torch.stack([-first, first], 1), torch.stack([-second, second], 1)
+
+
+def test_scores_from_outside_torch_mark_a_verdict_whose_gradient_works():
+    model, (images, labels) = Wrapped(halves, after=sum), NoisyLinear().task(100)
+    truth = NoisyLinear().chance(images, labels, EPS).mean()
+    verdict = rn.evaluate(model, images, labels, EPS, **WHITEBOX)
+    assert verdict.robust.value > truth + 0.05 and "NumPy" in verdict.unreliable
+    mended = rn.evaluate(model, images, labels, EPS, approximation=NoisyLinear(), **WHITEBOX)
+    assert mended.robust.value == truth and not mended.unreliable
+
+
+OWN_GENERATOR = torch.Generator().manual_seed(0)
+MIXINGS = {
+    "added in place": (True, lambda ours, theirs: ours.add_(theirs)),
+    "stacked": (True, lambda ours, theirs: torch.stack([theirs, ours]).mean(0)),
+    "multiplied": (True, lambda ours, theirs: ours.softmax(1) * theirs.softmax(1)),
+    "as features": (True, lambda ours, theirs: torch.cat([ours, theirs.repeat(1, 3)], 1) @ torch.eye(2).repeat(4, 1)),
+    "then voted on": (True, lambda ours, theirs: functional.one_hot((ours + theirs).argmax(1), 2).float()),
+    "beside noise": (True, lambda ours, theirs: ours + torch.randn_like(ours) + theirs),
+    "too weak to matter": (False, lambda ours, theirs: ours + 0.02 * theirs),
+    "only noise": (False, lambda ours, _: ours + torch.randn_like(ours)),
+    "noise of its own": (False, lambda ours, _: ours + torch.randn(ours.shape, generator=OWN_GENERATOR)),
+    "a mask": (False, lambda ours, _: ours + 100.0 * (ours > 0)),
+    "straight through": (False, lambda ours, _: ours + (torch.tensor(ours.detach().numpy().round(2)) - ours).detach()),
+}
+
+
+@pytest.mark.parametrize("kind", MIXINGS)
+def test_outside_scores_are_noticed_only_where_they_have_a_say(kind):
+    expected, mix = MIXINGS[kind]
+    images, labels = NoisyLinear().task(17)
+    victim, _ = probe(Wrapped(halves, after=lambda terms: mix(*terms)), images, labels)
+    assert has_outside_scores(victim, images, Ball("linf", EPS)) is expected
 
 
 class TestWithNoGradientAtAll:

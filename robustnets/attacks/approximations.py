@@ -20,6 +20,7 @@ from robustnets.seeds import all_seeded
 
 OWN = "the model's own gradient"
 GIVEN = "the given approximation"
+FLOATS = "the network in floats"
 MEMBER = "one member a step"
 DETECTOR = "with the detector"
 _TELLING = 0.2  # of the rejections, that a statistic must explain; one that has no say explains few
@@ -38,7 +39,7 @@ def candidates(victim: Victim, images: Tensor, given: nn.Module | None) -> Itera
         return
     yield Approximation(OWN, _own, exact=not victim.uses_predict)
     if (floats := dequantised(victim.model)) is not None:
-        yield Approximation("the network in floats", partial(_given, floats))
+        yield Approximation(FLOATS, partial(_given, floats))
     for name, options in _UNMASKINGS.items():
         outputs, inside = (partial(_unmasked, inside=inside, **options) for inside in (False, True))
         yield Approximation(name, outputs, exact=not victim.uses_predict)

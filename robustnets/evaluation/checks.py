@@ -10,17 +10,20 @@ import torch
 from torch import Tensor
 
 from robustnets.attacks.adaptive import Adaptive
-from robustnets.attacks.approximations import MEMBER, OWN
+from robustnets.attacks.approximations import FLOATS, GIVEN, MEMBER, OWN
 from robustnets.attacks.ball import Ball
 from robustnets.attacks.bridge import Torchattacks
 from robustnets.attacks.descent import Descent
 from robustnets.attacks.named import by_name, uses_gradients
+from robustnets.attacks.outside import has_outside_scores
 from robustnets.attacks.query import AdaptiveQuery
 from robustnets.attacks.table import ATTACKS, unfit
+from robustnets.defense.ensemble import RandomEnsemble
 from robustnets.evaluation.estimates import Estimate, paired_difference
 from robustnets.evaluation.trial import Trial
 
 _SAMPLE = 16  # images for a check that runs an attack of its own
+_ODD_SAMPLE = 17  # a prime, so that a layer's width is unlikely to be taken for the number of images
 _CHECK_QUERIES, _CHECK_STEPS = 300, 10
 _MISLED = 0.4  # of the standing images; a good stand-in errs only on those near the boundary
 _MATTERS = 0.01  # accuracy
@@ -44,6 +47,7 @@ def run_checks(trial: Trial) -> None:
         return
     uses_stand_in = _check_gradients(trial)
     _check_stand_in(trial)
+    _check_outside_scores(trial)
     _check_huge_eps(trial)
     _check_convergence(trial)
     if "query" not in trial.case.threats and (uses_stand_in or trial.request.threats is None):
@@ -105,6 +109,16 @@ def _check_stand_in(trial: Trial) -> None:
     misled = ((margins < 0) & goal.holds(victim.labels(points))).float().mean()
     if _fails(trial, "faithful_stand_in", misled > _MISLED):
         _doubt(trial, f"The best stand-in is fooled on {misled:.0%} of sampled images on which the model is not.")
+
+
+def _check_outside_scores(trial: Trial) -> None:
+    """A gradient that works may still be that of only a part of the model."""
+    victim = trial.attackable("whitebox").stream("checks", "outside")
+    if isinstance(victim.model, RandomEnsemble) or {FLOATS, GIVEN} & {one.name for one in victim.approximations}:
+        return
+    images = trial.images[: min(_ODD_SAMPLE, victim.batch)]
+    if _fails(trial, "whole_gradient", has_outside_scores(victim, images, trial.ball)):
+        _doubt(trial, "A part of the model's scores is computed where no gradient reaches, such as in NumPy.")
 
 
 def _check_huge_eps(trial: Trial) -> None:

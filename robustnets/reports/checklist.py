@@ -76,6 +76,13 @@ def _recorded(verdict: Verdict) -> Iterator[Item]:
         yield item(
             title, "faithful_stand_in", "It is seldom fooled alone.", "It is often fooled where the model is not."
         )
+    if "whole_gradient" in verdict.checks:
+        yield item(
+            "The gradient reaches all of the model",
+            "whole_gradient",
+            "No scores from outside its graph were seen to have a say.",
+            "A part of its scores has no gradient, so only queries attacked that part.",
+        )
     yield item(
         "The outputs are not saturated",
         "unsaturated",

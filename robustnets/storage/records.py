@@ -25,7 +25,7 @@ REVISIONS = {
     "variance": 1,
     "bootstrap": 2,
     "defense": 1,
-    "verdict": 3,
+    "verdict": 4,
 }
 """Raise a kind's revision when the same settings would give another result. Nothing older is then reused."""
 FOLDERS = {
