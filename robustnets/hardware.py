@@ -70,12 +70,17 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+def named_tensors(network: nn.Module) -> dict[str, Tensor]:
+    """Its parameters and buffers, each under its first name."""
+    return dict(chain(network.named_parameters(), network.named_buffers()))
+
+
 def with_tensors(network: nn.Module, tensors: Mapping[str, Tensor]) -> Callable[..., Any]:
     """`network` with these in place of its tensors of the same names, wherever those are tied.
 
     torch's own tying would leave them in a layer that the network holds twice, in place of its own.
     """
-    own = dict(chain(network.named_parameters(), network.named_buffers()))
+    own = named_tensors(network)
     standing_in = {own[name]: tensor for name, tensor in tensors.items()}
     places = {
         name: standing_in[tensor]

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import chain
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from robustnets.hardware import with_tensors
+from robustnets.hardware import named_tensors, with_tensors
 
 T = TypeVar("T")
 
@@ -22,7 +21,7 @@ class RealNetwork:
     """A network with its own tensors. An export swaps them for stand-ins without values, and a draw needs values."""
 
     def __init__(self, network: nn.Module) -> None:
-        self._network, self._tensors = network, _tensors_of(network)
+        self._network, self._tensors = network, named_tensors(network)
 
     def untraced(self, work: Callable[[nn.Module, Tensor], T], images: Tensor) -> T:
         """What `work` makes of the real network and one blank image like these, with nothing of it in the trace.
@@ -30,7 +29,7 @@ class RealNetwork:
         A tracer belongs to its thread, so the work is done in another.
         """
         shape, dtype, device = [1, *map(int, images.shape[1:])], images.dtype, images.device
-        places = {name: (one.device, one.dtype) for name, one in _tensors_of(self._network).items()}
+        places = {name: (one.device, one.dtype) for name, one in named_tensors(self._network).items()}
 
         @torch.no_grad()
         def really() -> T:
@@ -48,7 +47,3 @@ class _Work(nn.Module):
     def __init__(self, network: nn.Module, work: Callable[[Tensor], object]) -> None:
         super().__init__()
         self.network, self.forward = network, work
-
-
-def _tensors_of(network: nn.Module) -> dict[str, Tensor]:
-    return dict(chain(network.named_parameters(), network.named_buffers()))
