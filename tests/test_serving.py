@@ -44,6 +44,18 @@ def test_a_clear_image_gets_few_members_and_a_tie_gets_all():
         assert sum(rows) == 512 * members
 
 
+@torch.no_grad()
+@pytest.mark.parametrize(("combine", "sureness"), [("mean", 9), ("vote", 100)])
+def test_a_few_members_do_not_settle_an_image_whose_mirror_image_is_of_another_class(combine, sureness):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(2, 2, bias=False))
+    model[1].weight.data = torch.diag(torch.tensor([2.0, sureness]))
+    defended = rn.RandomEnsemble(model, fraction=0, mirror=True, members=20, combine=combine)
+    images = torch.tensor([1.0, 0.0]).expand(1000, 1, 1, 2)
+    assert (defended.with_seed(0).predict(images) != defended.with_seed(0)(images).argmax(1)).sum() <= 5
+    for frozen in map(defended.freeze, range(30)):
+        assert torch.equal(frozen.predict(images), frozen(images).argmax(1))
+
+
 @pytest.mark.parametrize(
     "layer",
     [

@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from robustnets.data import seen
 from robustnets.defense.combining import log_mean_probability
-from robustnets.defense.ensemble import RandomEnsemble, require_pixels
+from robustnets.defense.ensemble import RandomEnsemble
+from robustnets.defense.pixels import require_pixels
 from robustnets.defense.sites import own_copy
 from robustnets.distribution.networks import as_list, model_among
 from robustnets.errors import InputError

@@ -12,11 +12,12 @@ from torch.autograd import forward_ad
 from robustnets.defense.patches import LARGEST_PATCH, Patches
 from robustnets.defense.rounding import Rounding
 from robustnets.defense.sampler import Sampler, select
-from robustnets.defense.sources.protocol import Draw
+from robustnets.defense.sources.protocol import Draw, parts
 from robustnets.defense.undrawn import Kept, Undrawn, images_kept
 from robustnets.defense.workload import Workload
 
 _WORTH_PARTING = 0.1  # of a network's work; a layer with less saves less than the further rounds cost, as in VGG16
+_LARGEST_CHOICE = 8  # numbers; a draw of more is taken to differ in every member
 
 
 @dataclass
@@ -50,6 +51,10 @@ class Group:
         places = self.places[rows, members.start : members.stop]
         few = replace(self, images=rows_of(self.images, rows), places=places, rounding=None)
         return torch.cat([part.logits(range(len(members)), all_rows(part)) for part in few.parted()], 1)
+
+    def choices(self) -> list[Tensor]:
+        """(images, members, numbers) for each part of the draws that members may have in common, as a mirroring."""
+        return [choice[self.places] for choice in _choices_in(self.draws)]
 
     def parted(self) -> Iterator["Group"]:
         """Into as many images as can have what their members share kept at once."""
@@ -85,14 +90,25 @@ class Group:
 class Fixed:
     """Some images, for members that all of them share."""
 
+    sampler: Sampler
+    base: nn.Module
     images: Tensor
+    draws_of: Callable[[int], list[Draw]]
+    """By a member's number."""
+    members: int
     work: Workload
-    run: Callable[[Tensor, int], Tensor]
-    """From images and a member's number to its logits."""
 
     def logits(self, members: range, rows: Tensor) -> Tensor:
         """(members, rows, classes), for the images `rows`."""
-        return torch.stack([self.run(rows_of(self.images, rows), member) for member in members]).float()
+        each = [self.sampler.run(self.base, rows_of(self.images, rows), self.draws_of(member)) for member in members]
+        return torch.stack(each).float()
+
+    def choices(self) -> list[Tensor]:
+        """As those of a `Group`."""
+        if not (first := _choices_in(self.draws_of(0))):
+            return []
+        others = (_choices_in(self.draws_of(member)) for member in range(1, self.members))
+        return [torch.cat(choice).expand(len(self.images), -1, -1) for choice in zip(first, *others, strict=True)]
 
 
 def groups(
@@ -119,6 +135,11 @@ def rows_of(images: Tensor, rows: Tensor) -> Tensor:
     if images.is_contiguous():
         return images.index_select(0, rows)
     return images.movedim(1, -1).index_select(0, rows).movedim(-1, 1)
+
+
+def _choices_in(draws: list[Draw]) -> list[Tensor]:
+    small = (part for draw in draws for part in parts(draw) if 0 < part.shape[1:].numel() <= _LARGEST_CHOICE)
+    return [part.reshape(len(part), -1) for part in small]
 
 
 def _may_differentiate() -> bool:

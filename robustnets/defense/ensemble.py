@@ -2,10 +2,10 @@
 
 import copy
 import json
-import math
 import random
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import safetensors.torch
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from robustnets.defense.calls import Fixed, Group, all_rows, groups
 from robustnets.defense.combining import log_mean_probability, log_vote_shares
 from robustnets.defense.exporting import RealNetwork, is_exporting
+from robustnets.defense.pixels import require_floats, require_pixels
 from robustnets.defense.precision import Trials
 from robustnets.defense.rounding import Rounding
 from robustnets.defense.rounds import settled_labels
@@ -35,7 +36,6 @@ from robustnets.seeds import derive_seed
 _DRAWN_AT_ONCE = 2**16  # numbers, for each image that a call of the base may take
 _EXPORT_FROZEN = "an exported graph cannot draw afresh: export defended.freeze(seed), which is one fixed ensemble"
 _LOGITS_KEPT = 100  # counted with a member's draws, so that many members with tiny draws also stay within memory
-_OVERSHOOT = 0.1  # beyond [0, 1]: room for bicubic resizing and unclipped perturbations, none for normalised images
 _TWISTER_WORDS = slice(24, 24 + 624 * 8)  # the bytes of a CPU generator's state that hold its 624 words
 _WORTH_ROUNDING = 40_000_000  # multiplications in a `predict`; with fewer, bfloat16 costs more than it saves
 
@@ -134,15 +134,16 @@ class RandomEnsemble(nn.Module):
         """(N, classes): the logits of one member, drawn afresh for each image. Differentiable."""
         if is_exporting():
             raise InputError(_EXPORT_FROZEN)
-        _require_floats(images)
+        require_floats(images)
         if not len(images):
             return logits_in(self.base(images))
         images = images.contiguous(memory_format=self._workload(images).layout)
         if self._fixed:
-            return self._run_fixed(images, (self._stream or random.SystemRandom()).getrandbits(63) % self.members)
-        return self._sampler.run(
-            self.base, images, self._sampler.sample(self.base, images, len(images), self._generator(images))
-        )
+            number = (self._stream or random.SystemRandom()).getrandbits(63) % self.members
+            draws = self._fixed_draws(self.base, images, number)
+        else:
+            draws = self._sampler.sample(self.base, images, len(images), self._generator(images))
+        return self._sampler.run(self.base, images, draws)
 
     def freeze(self, seed: int) -> Self:
         """One fixed ensemble: the same members for every image and every call, and so a fixed target for attacks.
@@ -213,11 +214,12 @@ class RandomEnsemble(nn.Module):
 
     def _parts(self, images: Tensor, rounding: Rounding | None = None) -> Iterator[Group | Fixed]:
         """The images, some at a time. All their members are drawn first, so a draw is the same whichever are run."""
-        _require_floats(images)
+        require_floats(images)
         work, batch = self._workload(images), rows_per_call(images)
         if self._fixed:
             for part in images.contiguous(memory_format=work.layout).split(work.per_call):
-                yield Fixed(part, work, self._run_fixed)
+                draws_of = partial(self._fixed_draws, self.base, part)
+                yield Fixed(self._sampler, self.base, part, draws_of, self.members, work)
             return
         each = self.members * (self._sampler.size(self.base, images) + _LOGITS_KEPT)
         size = max(1, min(8 * batch, _DRAWN_AT_ONCE * batch // each))  # a seed's members depend on it, so it must stay
@@ -238,9 +240,6 @@ class RandomEnsemble(nn.Module):
         state = generator.get_state()
         state[_TWISTER_WORDS] = _as_tensor(secrets.token_bytes(len(state[_TWISTER_WORDS])))
         return generator.set_state(state)
-
-    def _run_fixed(self, images: Tensor, member: int) -> Tensor:
-        return self._sampler.run(self.base, images, self._fixed_draws(self.base, images, member))
 
     def _fixed_draws(self, base: nn.Module, images: Tensor, member: int) -> list[Draw]:
         generator = torch.Generator().manual_seed(self._fixed[member])  # on the CPU, to be the same on every device
@@ -273,25 +272,6 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
     return _unwrapped(model.get_submodule("_orig_mod")) if hasattr(model, "_orig_mod") else model
-
-
-def _require_floats(images: Tensor) -> None:
-    if not isinstance(images, Tensor):
-        raise InputError(f"the defense takes a tensor of floats in [0, 1], not a {type(images).__name__}")
-    if not images.is_floating_point():
-        raise InputError(f"the defense takes floats in [0, 1], not {images.dtype}; divide by 255")
-
-
-def require_pixels(images: Tensor) -> None:
-    _require_floats(images)
-    if not images.numel():
-        return
-    low, high = images.amin().item(), images.amax().item()
-    if not math.isfinite(low + high):
-        raise InputError("the defense takes floats in [0, 1], and these images hold NaN or infinity")
-    if low < -_OVERSHOOT or high > 1 + _OVERSHOOT:
-        advice = "divide by 255" if low >= 0 else "normalise inside the model instead, and clip any noise"
-        raise InputError(f"the defense takes floats in [0, 1], and these span [{low:.4g}, {high:.4g}]: {advice}")
 
 
 def _as_tensor(content: bytes) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from robustnets.defense.calls import Fixed, Group, all_rows
 from robustnets.defense.combining import log_vote_shares
 from robustnets.defense.precision import typical_lead
-from robustnets.defense.stopping import next_look, settled, standard_error
+from robustnets.defense.stopping import alike_at_first, next_look, settled, speak_for_all, standard_error
 
 _GAUGES = 3  # members whose rounding errors stand for all; most of an image's error is common to its members
 _ERRORS = 5.0  # after that, a lead within so many standard errors of their mean is still in doubt,
@@ -20,7 +20,7 @@ def settled_labels(part: Group | Fixed, members: int, vote: bool) -> Tensor:
     if isinstance(part, Group) and part.rounding:
         worth, doubt = _ROWS_IN_BF16 * worth, part.rounding.doubt
     rows, seen, logits = all_rows(part), 0, None
-    labels = torch.empty_like(rows)
+    labels, waits = torch.empty_like(rows), list(map(alike_at_first, part.choices()))
     while True:
         until = next_look(seen, members, worth / len(rows))
         more = part.logits(range(seen, until), rows).mT  # with the images last, the rule is several times faster
@@ -28,6 +28,8 @@ def settled_labels(part: Group | Fixed, members: int, vote: bool) -> Tensor:
         if seen == members:
             break
         labels[rows], sure = settled(logits, members, vote, doubt)
+        for alike in waits:
+            sure &= speak_for_all(logits, alike[rows])
         if not len(unsure := (~sure).nonzero()[:, 0]):
             return labels
         rows, logits = rows[unsure], logits.gather(2, unsure.expand(*logits.shape[:2], -1))

@@ -52,6 +52,26 @@ def settled(logits: Tensor, members: int, vote: bool, doubt: float) -> tuple[Ten
     return leader, sure & also & (leader == other)
 
 
+def alike_at_first(choices: Tensor) -> Tensor:
+    """(N,): how many members choose as the first did before one does not, in (N, members, numbers); 0 if all do."""
+    alike = (choices == choices[:, :1]).all(2).cumprod(1).sum(1)
+    return alike.where(alike < choices.shape[1], 0)
+
+
+def speak_for_all(logits: Tensor, alike: Tensor) -> Tensor:
+    """(N,): whether the first members (seen, classes, N) stand for the rest, given `alike_at_first` of one choice.
+
+    A choice such as mirroring splits the members into camps, of which a few members' spread says little. Four are of
+    one camp one time in eight, and stopping there changed 2% of barely fooling labels. So another camp must have been
+    heard; and the members must agree or be many, as one camp's large logits hide the other's dissent.
+    """
+    heard = alike < len(logits)
+    if len(logits) < _ENOUGH_FOR_SHARES:
+        votes = logits.max(1).indices
+        heard &= (votes == votes[0]).all(0)
+    return heard | (alike == 0)
+
+
 def _by_logits(logits: Tensor, members: int, doubt: float) -> tuple[Tensor, Tensor]:
     seen, (_, leader, leads, variances) = len(logits), _leads(logits)
     slack = _LOGIT_SLACK[0] + _LOGIT_SLACK[1] / (seen - 1)
