@@ -1,6 +1,7 @@
 import copy
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -61,6 +62,7 @@ def test_a_few_members_do_not_settle_an_image_whose_mirror_image_is_of_another_c
     [
         *(nn.MaxPool2d(2, **one) for one in ({}, {"padding": 1}, {"ceil_mode": True}, {"stride": 1}, {"dilation": 2})),
         nn.MaxPool2d((3, 2), (2, 3)),
+        nn.MaxPool2d(np.int64(2)),
     ],
 )
 def test_pooling_and_its_gradient_are_torchs(layer):
@@ -88,6 +90,13 @@ def twice(layer, images):
     return layer(images) + layer(images.flip(2))
 
 
+def purifying(layer, images):
+    with torch.enable_grad():
+        tracked = images.detach().requires_grad_()
+        (gradient,) = torch.autograd.grad(layer(tracked).square().sum() + tracked.sum(), tracked)
+    return layer(images - gradient / 10)
+
+
 def with_two_strides(layer, images):
     return layer(images)[..., ::2, ::2] + functional.conv2d(images, layer.weight, stride=2)
 
@@ -108,6 +117,9 @@ def with_two_strides(layer, images):
         (lambda: Around(lambda layer, images: layer(images + torch.randn(images.shape))), "layer", {}),
         (lambda: Around(lambda layer, images: layer(images.add_(torch.randn(images.shape)))), "layer", {}),
         (lambda: Around(twice), "layer", {}),
+        (lambda: Around(purifying), "layer", {}),
+        (lambda: Around(lambda layer, images: layer(images).view(-1, 5, 5)), "layer", {}),
+        (lambda: Around(lambda layer, images: functional.conv2d(images, layer.weight, None, np.int64(2))), "layer", {}),
         (lambda: Around(with_two_strides), "layer", {}),
         (lambda: nn.Sequential(nn.Conv2d(4, 4, 1), Around()), "layer", {"layers": [2]}),
         (lambda: nn.Sequential(nn.Conv2d(4, 4, 1), Around()), "layer", {"layers": 2}),
@@ -157,6 +169,49 @@ def test_torch_func_gives_the_gradient_that_autograd_gives(base, laws, sample):
     with torch.no_grad():
         slope = torch.func.jvp(score, (images,), (expected,))[1]
     torch.testing.assert_close(slope, expected.square().sum(), atol=0, rtol=1e-3)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda values: functional.batch_norm(values, None, None, training=True),
+        lambda values: (values - values.mean()) / values.std(),
+        lambda values: values / values.abs().max(),
+    ],
+)
+def test_a_base_that_mixes_its_images_is_given_the_whole_batch(mix, monkeypatch):
+    monkeypatch.setattr("robustnets.defense.ensemble.rows_per_call", lambda _: 2)  # members are drawn in three parts
+    monkeypatch.setattr("robustnets.defense.workload.rows_per_call", lambda _: 2)
+    base, images = Around(lambda layer, images: mix(layer(images))), torch.rand(33, 4, 7, 6) * torch.rand(33, 1, 1, 1)
+    base.head.bias -= base(images).mean(0)
+    defended = rn.RandomEnsemble(base, fraction=0, weight_noise=1e-6, input_noise=1e-7)
+    for one in (defended, defended.freeze(0)):
+        torch.testing.assert_close(one(images), base(images).log_softmax(1), atol=1e-4, rtol=0)
+        assert torch.equal(one.predict(images), base(images).argmax(1))
+    # Its images keep the members that they would have had.
+    slight, plain = Around(lambda layer, images: layer(images) + 0.02 * images.mean()), Around()
+    plain.load_state_dict(slight.state_dict())
+    noisy = (rn.RandomEnsemble(one, fraction=0, weight_noise=1, input_noise=0.3, seed=0) for one in (slight, plain))
+    torch.testing.assert_close(*(one(images) for one in noisy), atol=0.01, rtol=0)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("reshape", [torch.squeeze, lambda logits: logits[..., None, None]])
+def test_logits_with_an_axis_too_few_or_too_many_are_served(reshape):
+    base, images = Around(), torch.rand(1, 4, 7, 6)
+    expected = base(images)
+    base.register_forward_hook(lambda _, __, logits: reshape(logits))
+    defended = rn.RandomEnsemble(base, fraction=0, weight_noise=1e-6)
+    for one in (defended, defended.freeze(0)):
+        torch.testing.assert_close(one.member(images), expected)
+        assert torch.equal(one.predict(images), expected.argmax(1))
+
+
+def test_a_single_logit_is_refused_as_its_softmax_is_always_one():
+    defended = rn.RandomEnsemble(nn.Sequential(nn.Conv2d(1, 1, 2), nn.Flatten()), fraction=0, weight_noise=1)
+    with pytest.raises(rn.InputError, match="two classes or more"):
+        defended.predict(torch.rand(3, 1, 2, 2))
 
 
 def test_serving_follows_weights_that_are_loaded_later():

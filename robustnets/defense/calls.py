@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +38,8 @@ class Group:
 
     def logits(self, members: range, rows: Tensor) -> Tensor:
         """(members, rows, classes), for the images `rows`. They ascend, and are all the images at first."""
+        if self.work.mixes:  # so each member gets the batch that the base would
+            return torch.stack([self._run(self.places[rows, member], rows) for member in members])
         picks = self.places[:, members.start : members.stop].index_select(0, rows).flatten()
         owners = rows[:, None].expand(-1, len(members)).contiguous().flatten()
         per_call = self.work.per_call
@@ -124,6 +127,17 @@ def groups(
     draws = sampler.sample(base, images, members * len(images), generator)
     places = torch.arange(members * len(images), device=images.device).view(members, -1).T
     return Group(sampler, base, images, draws, places, work, rounding).parted()
+
+
+def joined(some: list[Group]) -> Group:
+    """One group of all their images, with the same members."""
+    starts = accumulate((group.places.numel() for group in some), initial=0)
+    places = torch.cat([group.places + start for group, start in zip(some, starts, strict=False)])
+    draws: list[Draw] = []
+    for same in zip(*(group.draws for group in some), strict=True):
+        whole = tuple(map(torch.cat, zip(*map(parts, same), strict=True)))
+        draws.append(whole if isinstance(same[0], tuple) else whole[0])
+    return replace(some[0], images=torch.cat([group.images for group in some]), draws=draws, places=places)
 
 
 def all_rows(part: Group | Fixed) -> Tensor:

@@ -68,4 +68,5 @@ def _like(inputs: Tensor, outputs: Tensor) -> Tensor:
 
 
 def pair(value: int | Sequence[int]) -> tuple[int, int]:
-    return (value, value) if isinstance(value, int) else (value[0], value[-1])
+    """Torch takes NumPy's integers too."""
+    return (value[0], value[-1]) if isinstance(value, Sequence) else (int(value), int(value))

@@ -6,13 +6,14 @@ import random
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, Self
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from robustnets.defense.calls import Fixed, Group, all_rows, groups
+from robustnets.defense.calls import Fixed, Group, all_rows, groups, joined
 from robustnets.defense.combining import log_mean_probability, log_vote_shares
 from robustnets.defense.exporting import RealNetwork, is_exporting
 from robustnets.defense.pixels import require_floats, require_pixels
@@ -123,7 +124,7 @@ class RandomEnsemble(nn.Module):
         if is_exporting():
             return self(images).argmax(1)
         require_pixels(images)
-        if not len(images):
+        if not len(images) or self._workload(images).mixes:  # then the open images' logits need the settled ones
             return self(images).argmax(1)
         pays = self._workload(images).work * self.members * len(images) >= _WORTH_ROUNDING
         may_round = pays and not self._fixed and not self._settings.rescale
@@ -216,15 +217,22 @@ class RandomEnsemble(nn.Module):
         """The images, some at a time. All their members are drawn first, so a draw is the same whichever are run."""
         require_floats(images)
         work, batch = self._workload(images), rows_per_call(images)
+        if work.classes < 2:
+            raise InputError("the base must return logits for two classes or more; for a single logit z, return (0, z)")
         if self._fixed:
-            for part in images.contiguous(memory_format=work.layout).split(work.per_call):
+            for part in images.contiguous(memory_format=work.layout).split(
+                len(images) if work.mixes else work.per_call
+            ):
                 draws_of = partial(self._fixed_draws, self.base, part)
                 yield Fixed(self._sampler, self.base, part, draws_of, self.members, work)
             return
         each = self.members * (self._sampler.size(self.base, images) + _LOGITS_KEPT)
         size = max(1, min(8 * batch, _DRAWN_AT_ONCE * batch // each))  # a seed's members depend on it, so it must stay
-        for part in images.split(size):
-            yield from groups(self._sampler, self.base, part, self.members, self._generator(part), work, rounding)
+        drawn = chain.from_iterable(
+            groups(self._sampler, self.base, part, self.members, self._generator(part), work, rounding)
+            for part in images.split(size)
+        )
+        yield from [joined(list(drawn))] if work.mixes else drawn
 
     def _workload(self, images: Tensor) -> Workload:
         if (kind := (images.shape[1:], images.dtype, images.device)) not in self._workloads:

@@ -151,7 +151,7 @@ class Sampler:
                 f"the draw of {names[substitution.unused.pop()]} took no effect, so the answer would be undefended. "
                 f"The model must run that layer for every image, and {OUT_OF_REACH}"
             )
-        return logits
+        return logits if logits.ndim == 2 else logits.reshape(images.shape[0], -1)  # as after `squeeze` on one image
 
     def _find_steps(self, network: nn.Module, images: Tensor) -> list[tuple[Source, str]]:
         """Each source with each of its sites, in the order of sampling. That order fixes the members that a seed

@@ -138,7 +138,8 @@ class SparseDraw:
     ) -> Tensor | None:
         """Each row's convolution with its own weights; None if the rows do not share an undrawn part."""
         plain = groups == 1 and not isinstance(padding, str) and not torch.is_autocast_enabled("cpu")
-        if not plain or not inputs.dtype == weight.dtype == torch.float32:
+        # A network may take gradients of its own, as a purifier does, and none pass through a shared part.
+        if not plain or inputs.requires_grad or not inputs.dtype == weight.dtype == torch.float32:
             return None
         owners, (chosen, new) = self.owners.numpy(), (part.numpy() for part in self.draw)
         if not self.undrawn.holds(inputs, owners, weight, bias, pair(stride), pair(padding), pair(dilation)):
