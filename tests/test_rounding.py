@@ -118,6 +118,19 @@ def counting(net, images):
     return plain(net, images)
 
 
+def casting(net, images):
+    outputs = plain(net, images)
+    net.gain = getattr(net, "gain", torch.tensor(1.001)).type_as(outputs)
+    return outputs * net.gain
+
+
+def purifying(net, images):
+    with torch.enable_grad():
+        tracked = images.detach().requires_grad_()
+        (gradient,) = torch.autograd.grad(plain(net, tracked).sum() + tracked.sum(), tracked)
+    return plain(net, images - gradient / 10_000)
+
+
 @pytest.mark.parametrize(
     "stem",
     [
@@ -125,13 +138,30 @@ def counting(net, images):
         lambda net, images: plain(net, images * 0.01 + 1) * 100 - plain(net, images * 0 + 1) * 100,
         lambda net, images: torch.from_numpy(plain(net, images).numpy()),
         lambda net, images: functional.prelu(net.first(images), torch.ones(1) / 4),
+        lambda net, images: functional.instance_norm(net.first(images)).relu(),
         counting,
+        casting,
+        purifying,
     ],
 )
 def test_a_network_that_cannot_take_rounding_is_served_in_float32(stem):
     defended, images = defense(Net(stem), members=4), torch.rand(20, 4, 7, 6)
     labels, rounded = served(defended, images)
     assert not rounded and torch.equal(labels, defended.with_seed(0)(images).argmax(1))
+
+
+def test_a_trial_leaves_no_rounded_value_in_the_base():
+    defended = defense(Net(casting))
+    defended.predict(torch.rand(3, 4, 7, 6))
+    assert defended.base.gain.item() == pytest.approx(1.001)
+
+
+def test_a_base_that_ignores_the_made_up_images_is_served_in_float32():
+    class Rejecting(Net):
+        def forward(self, images):
+            return torch.where(images.amin((1, 2, 3))[:, None] > 0.7, super().forward(images), torch.arange(5.0))
+
+    assert not served(defense(Rejecting()), 0.75 + torch.rand(20, 4, 7, 6) / 4)[1]
 
 
 def test_a_branch_that_only_real_images_take_may_fail_in_bfloat16():
@@ -143,11 +173,15 @@ def test_a_branch_that_only_real_images_take_may_fail_in_bfloat16():
     assert torch.equal(served(defended, images)[0], defended.with_seed(0)(images).argmax(1))
 
 
-def test_a_hook_sees_true_activations():
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_a_hook_sees_true_activations(everywhere):
     defended, images, seen = defense(Net()), torch.rand(3, 4, 7, 6), set()
     assert served(defended, images)[1]
-    defended.base.first.register_forward_hook(lambda _, __, outputs: seen.add(outputs.dtype))
-    defended.predict(images)
+    register = (
+        nn.modules.module.register_module_forward_hook if everywhere else defended.base.first.register_forward_hook
+    )
+    with register(lambda _, __, outputs: seen.add(type(outputs) is torch.Tensor and outputs.dtype)):
+        defended.predict(images)
     assert seen == {torch.float32}
 
 

@@ -42,8 +42,8 @@ class Awaiting:
     def dim(self) -> int:
         return 4
 
-    def relu(self) -> "Awaiting | Tensor":
-        return self.then("relu", ((), {}))
+    def relu(self: Any) -> Tensor:
+        return torch.relu(self)  # the mode must run the step, or it would also replace the steps inside it
 
     relu_ = relu
 

@@ -3,14 +3,15 @@
 It is tried on made-up images, so that an answer never depends on what was served before it, or beside it.
 """
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from robustnets.defense.fusing import Chains
+from robustnets.defense.fusing import Awaiting, Chains
 from robustnets.defense.rounding import Rounded, Rounding
 from robustnets.hardware import has_fast_bf16
 from robustnets.outputs import logits_in
@@ -20,6 +21,9 @@ from robustnets.outputs import logits_in
 _ERRORS = 6.5
 _TRIED = 16  # images, which give the typical error to within a fifth
 _COARSEST = 0.025  # of the typical lead: a larger error leaves too many images in doubt. Ours have at most 0.016.
+# InstanceNorm magnifies the rounding of a faint image without limit. So some images are tried with this share of their
+# contrast, and may then err only so many times as much. Our networks err less on them.
+_FAINT, _MOST_MAGNIFIED = 1 / 16, 3
 
 
 class Trials:
@@ -67,6 +71,8 @@ def _places(tensors: list[Tensor]) -> list[tuple[int, int]]:
 
 def _unhooked_tensors(network: nn.Module) -> list[Tensor] | None:
     """Its parameters and buffers; or None if it has hooks, which are owed the true activations."""
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        return None
     modules, tensors = [network], []
     for module in modules:  # `parameters` takes several times as long
         if module._forward_hooks or module._forward_pre_hooks:
@@ -77,24 +83,57 @@ def _unhooked_tensors(network: nn.Module) -> list[Tensor] | None:
 
 
 def _tried(network: nn.Module, tensors: list[Tensor], shape: torch.Size) -> tuple[_Snapshot, Rounding] | None:
-    """None if it fails in bfloat16 or writes to its own tensors, as it then would with any weights."""
+    """None if it fails in bfloat16, or writes or keeps tensors of its own, as it then would with any weights."""
     with torch.random.fork_rng([]), suppress(Exception):
-        snapshot, images = _Snapshot(tensors), _made_up(shape)
+        snapshot, vivid = _Snapshot(tensors), _made_up(shape)
+        faint = 0.6 + _FAINT * (vivid[: _TRIED // 4] - 0.5)
         with Chains() as chains:
-            network(images[:1].clone())
-        exact, own = logits_in(network(images.clone()))[..., None], set(map(id, tensors))
+            network(vivid[:1].clone())
+        exact, exact_faint = (logits_in(network(images.clone()))[..., None] for images in (vivid, faint))
         if not snapshot.matches(tensors):
             return None
+        own = set(map(id, tensors))
         # A scripted layer reads its input out of sight, and fails on one that is awaited.
         for fused in ({weight: chain for weight, chain in chains.found.items() if weight in own}, {}):
-            rounding, given = Rounding(fused, own), images.clone()
+            rounding = Rounding(fused, own)
             with suppress(Exception):
-                with Rounded({}, given, rounding):
-                    rounded = logits_in(network(given))[..., None]
-                if (error := typical_lead(rounded - exact)) < _COARSEST * typical_lead(exact):
-                    rounding.doubt = _ERRORS * error.item()
+                error, error_faint = (
+                    _error(network, vivid, exact, rounding),
+                    _error(network, faint, exact_faint, rounding),
+                )
+                # With no error at all, these images have not reached its convolutions.
+                if 0 < error < _COARSEST * typical_lead(exact) and error_faint < _MOST_MAGNIFIED * error:
+                    rounding.doubt = _ERRORS * error
                 return snapshot, rounding
     return None
+
+
+def _error(network: nn.Module, images: Tensor, exact: Tensor, rounding: Rounding) -> float:
+    """How far rounding typically moves a lead in the logits `exact` (images, classes, 1)."""
+    given = images.clone()
+    with _keeping_nothing(network), Rounded({}, given, rounding):
+        rounded = logits_in(network(given))[..., None]
+    return typical_lead(rounded - exact).item()
+
+
+@contextmanager
+def _keeping_nothing(network: nn.Module) -> Iterator[None]:
+    """Undoes, and fails on, a pass that leaves a tensor on a layer: a buffer cast to the inputs' type, or features."""
+    places = [(one, dict(one)) for layer in network.modules() for one in (vars(layer), layer._buffers)]
+    try:
+        yield
+    finally:
+        changed = [
+            (place, before)
+            for place, before in places
+            if any(isinstance(one, Tensor | Awaiting) and one is not before.get(name) for name, one in place.items())
+        ]
+        for place, before in changed:
+            for name in place.keys() - before.keys():
+                del place[name]
+            place.update(before)
+    if changed:
+        raise TypeError("the network would keep rounded values")
 
 
 def _made_up(shape: torch.Size) -> Tensor:

@@ -65,6 +65,8 @@ class Rounded(Substitution):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.conv2d:
+            if torch.is_grad_enabled():
+                raise TypeError("the network takes gradients of its own, and none pass through a ReLU on integers")
             self._calls += 1
             if len(args) > 1 and (chain := self._rounding.chains.get(id(args[1]))):
                 return Awaiting(partial(self._fused, (args, kwargs)), chain)
