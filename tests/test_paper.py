@@ -153,6 +153,40 @@ def test_a_replaced_file_never_shares_a_row_with_its_older_self(finished, cli, t
     assert "seed1.pt has changed since it was judged" in rn.table().notes[-1]
 
 
+def test_gathering_shows_the_rows_of_the_last_table_after_files_were_copied_or_moved(here):
+    command = f"table {OWN} checkpoint=ckpts attack.eps=0.5/255,0.10,l2:128/255"
+    shutil.copy("ckpts/plain/best.pt", "ckpts/ridge/seed2.pt")
+    Path("ckpts/plain").rename("ckpts/usual")
+    assert "Compute: nothing" in here(command)
+    expected = rows_in("runs/paper/table.csv")
+    here("table")
+    assert rows_in("runs/paper/table.csv") == expected
+    assert {name: row["seeds"] for name, row in expected.items()} == {"ridge": "3", "usual": "1"}
+
+
+def test_folders_that_changed_places_take_their_figures_along(finished, cli):
+    for folder, file in (("a", "plain/best.pt"), ("b", "ridge/seed1.pt")):
+        Path(folder).mkdir()
+        shutil.copy(finished / "ckpts" / file, f"{folder}/net.pt")
+    cli(f"table {OWN} a b attack.eps=0")
+    before = rn.table().frame.clean
+    for old, new in ("ac", "ba", "cb"):
+        Path(old).rename(new)
+    assert rn.table().frame.clean.to_dict() == {"a": before["b"], "b": before["a"]} and before["a"] != before["b"]
+
+
+def test_a_further_table_does_not_outlive_its_command(here):
+    here(f"table {OWN} ckpts/plain attack.eps=0 attack.images=5 table.file=table-3")
+    here("table")
+    assert [re.findall("tab:(.*)}", Path(f"runs/paper/table{one}.tex").read_text()) for one in ("", "-2")] == [
+        ["table"],
+        ["table:2"],
+    ]
+    here(f"table {TABLE}")
+    assert not list(Path("runs/paper").glob("table-2*")) and len(list(Path("runs/paper/earlier").iterdir())) == 6
+    assert len(list(Path("runs/paper").glob("table-3*"))) == 6
+
+
 @pytest.mark.parametrize(
     ("words", "named"),
     [
@@ -308,6 +342,9 @@ def entries(paths, **settings):
         ("pgd/ckpt/best.pt pgd/ckpt/last.pt std/ckpt/last.pt", "auto", {"pgd/best": 1, "pgd/last": 1, "std/last": 1}),
         ("pgd.pt pgd_seed0.pt pgd_seed1.pt", "auto", {"pgd": 1, "pgd (seeds)": 2}),
         ("net.pt net.ckpt", "auto", {"net.pt": 1, "net.ckpt": 1}),
+        ("wrn28seed0.pt wrn28seed1.pt wrn34seed0.pt", "auto", {"wrn28": 2, "wrn34": 1}),
+        ("a/seeds/0/ep3.pt a/seeds/7/ep5.pt b/seed/0/ep4.pt", "auto", {"a": 2, "b": 1}),
+        ("seeds/4_steps.pt seeds/8_steps.pt", "auto", {"4": 1, "8": 1}),
         ("trades/best.pt", "auto", {"trades": 1}),
         ("trial_0/best.pt trial_1/best.pt", "auto", {"trial_0": 1, "trial_1": 1}),
         ("a/seed0/version_3/epoch=9-step=100.ckpt a/seed1/version_0/epoch=7-step=80.ckpt", "auto", {"a": 2}),
@@ -320,6 +357,17 @@ def entries(paths, **settings):
 )
 def test_rows_are_named_by_what_differs_and_only_seeds_are_averaged(paths, seeds, rows):
     assert {row.name: len(row.seeds) for row in rows_of(entries(paths), TableSettings(seeds=seeds))} == rows
+
+
+def test_rows_follow_their_numbers_unless_the_files_were_listed_in_another_order():
+    def order(paths, **settings):
+        return " ".join(row.name for row in rows_of(entries(paths), TableSettings(**settings)))
+
+    assert order("eps0.25.pt eps0.5.pt eps16.pt eps2.pt std.pt") == "eps0.25 eps0.5 eps2 eps16 std"
+    assert order("std.pt ep10/seed0.pt ep10/seed1.pt ep9/seed0.pt", names="{ep9: A}") == "std A ep10"
+    assert order("eps8.pt eps2.pt eps16.pt") == "eps8 eps2 eps16"
+    with pytest.raises(rn.InputError, match="eps2, eps16 or that of the files, eps16, eps2"):
+        order("eps16.pt eps2.pt", names="[A,B]")
 
 
 def test_what_is_ambiguous_is_said_and_can_be_settled():

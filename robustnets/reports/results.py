@@ -10,6 +10,7 @@ from typing import Any
 from robustnets.errors import InputError
 from robustnets.evaluation.estimates import Estimate, paired_difference
 from robustnets.evaluation.verdict import Verdict
+from robustnets.reports.locations import read_locations
 from robustnets.storage.records import FOLDERS, Record, read_header, read_record
 from robustnets.storage.status import stored_status
 
@@ -63,12 +64,14 @@ class Result:
 def read_results(out: str | os.PathLike[str]) -> list[Result]:
     """In the order in which they were finished."""
     root = Path(out).expanduser()
-    results = []
+    results, locations = [], read_locations(root)
     for folder in dict.fromkeys(FOLDERS.values()):
         for path in sorted((root / folder).glob("[!.]*")):
             record = _READERS[path.suffix](path) if path.suffix in _READERS else None
             if record:
                 record.context.pop("training_images", None)  # most of a record, and no report needs it
+                if files := locations.get(path.name):
+                    record.context.update(checkpoint=files[0], copies=files[1:])
                 results.append(Result(path, record))
     if not results:
         raise InputError(f"nothing is finished under {root}; point out= at a study's folder")

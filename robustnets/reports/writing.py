@@ -1,7 +1,7 @@
 """Writing the report, and its tables and figures as files of their own."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from robustnets.reports.contents import report_blocks, report_page
@@ -47,10 +47,15 @@ def write_report(
                 current += _export(block, name + f"-{number}" * (len(alike) > 1), out, for_paper)
         tables = [file for file in out.glob("tables/*.tex") if file.with_suffix(".csv").exists()]  # ours are pairs
         ours = {file.with_name(file.stem + ending) for file in tables for ending in _endings(file.stem)}
-        for file in {*filter(Path.exists, ours), *out.glob("figures/*.pdf")} - {*current}:
-            (file.parent / "earlier").mkdir(exist_ok=True)
-            file.replace(file.parent / "earlier" / file.name)
+        set_aside({*filter(Path.exists, ours), *out.glob("figures/*.pdf")} - {*current})
     return page
+
+
+def set_aside(files: Iterable[Path]) -> None:
+    """Move outdated files to `earlier` in their folder, as a user may have edited them."""
+    for file in files:
+        (file.parent / "earlier").mkdir(exist_ok=True)
+        file.replace(file.parent / "earlier" / file.name)
 
 
 def to_csv(table: Table) -> str:

@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from robustnets.errors import InputError
-from robustnets.reports.paper.entries import Entry, stored_entries
+from robustnets.reports.locations import add_locations, read_locations
+from robustnets.reports.paper.entries import Entry, file_of, stored_entries
 from robustnets.reports.paper.settings import TableSettings
-from robustnets.reports.paper.table import PaperTable, numbered, paper_tables
+from robustnets.reports.paper.table import PaperTable, further_files, numbered, paper_tables
 from robustnets.reports.results import Result, flattened, read_results
+from robustnets.reports.studies import grouped
+from robustnets.reports.writing import set_aside
 from robustnets.study.job import Job
 from robustnets.study.running import Plan
 from robustnets.study.settings import AttackSettings
@@ -54,7 +57,21 @@ def tables_of(plans: Sequence[Plan]) -> list[PaperTable]:
 def save(tables: Sequence[PaperTable], job: Job) -> list[list[Path]]:
     """Returns each table's files."""
     stem = job.settings.out / FOLDER / job.settings.table.file
-    return [table.save(own) for own, table in numbered(tables, stem).items()]
+    _note_locations([entry for table in tables for row in table.rows for entry in row.entries], job.settings.out)
+    saved = [table.save(own) for own, table in numbered(tables, stem).items()]
+    set_aside(set(further_files(stem)).difference(*saved))
+    return saved
+
+
+def _note_locations(entries: Sequence[Entry], out: Path) -> None:
+    """For each verdict that served under a new path, all its paths in this table."""
+    known, new = read_locations(out), {}
+    for name, own in grouped(entries, lambda entry: entry.result.path.name).items():
+        files = list(dict.fromkeys(entry.file for entry in own if entry.file))
+        if not set(files) <= set(known.get(name) or [file_of(own[0].result)]):
+            new[name] = files
+    if new:
+        add_locations(out, new)
 
 
 def _stored(job: Job) -> list[Entry]:

@@ -101,10 +101,11 @@ def stored_entries(results: Sequence[Result]) -> list[Entry]:
     verdicts = sorted(of_kind(results, "verdict"), key=lambda result: result.record.revision)
     files = {result.settings["checkpoint"]: file for result in verdicts if (file := file_of(result))}
 
-    def entry(result: Result) -> Entry:
+    def for_each_file(result: Result) -> list[Entry]:
         verdict, file = result.verdict, file_of(result) or files.get(result.settings.get("checkpoint"))
         settings = result.settings | {"attack.norm": verdict.norm, "attack.eps": verdict.eps}
-        return Entry(settings, file, typed_eps(result), verdict.images_digest, lambda: result)
+        first = Entry(settings, file, typed_eps(result), verdict.images_digest, lambda: result)
+        return [first, *(replace(first, file=copy) for copy in result.record.context.get("copies", ()))]
 
     def slot(one: Entry) -> Hashable:
         return one.file, one.network, repr(one.model), one.images
@@ -112,7 +113,7 @@ def stored_entries(results: Sequence[Result]) -> list[Entry]:
     def version(one: Entry) -> Hashable:
         return one.result.record.inputs.get("model"), one.settings.get("model.code")
 
-    entries = _on_todays_files(list(map(entry, verdicts)))
+    entries = _on_todays_files([one for result in verdicts for one in for_each_file(result)])
     newest = {slot(one): version(one) for one in entries}
     return [one for one in entries if version(one) == newest[slot(one)]]
 
@@ -139,9 +140,10 @@ def _on_todays_files(entries: Sequence[Entry]) -> list[Entry]:
 
 
 def _held_today(file: Path, key: str | None, verdict: Result) -> str | None:
-    """Only a file that was touched since its verdict is read."""
+    """A file is read only if it was touched since its verdict; or one of its folders, which may have been renamed."""
+    places = {file, *file.parents} - set(verdict.path.absolute().parents)
     try:
-        touched = datetime.fromtimestamp(file.stat().st_ctime, UTC).isoformat()
+        touched = datetime.fromtimestamp(max(place.stat().st_ctime for place in places), UTC).isoformat()
         if touched > verdict.record.context.get("finished", ""):
             return checkpoint_name([digest_of(*read_checkpoint(file, key))], key)
     except (OSError, InputError):  # a verdict outlives its file

@@ -15,7 +15,7 @@ _PERHAPS_SEEDS = ("s", "run", "rep", "replicate")
 `trial` is not among them, as the trials of Optuna and Ray Tune differ in their hyperparameters.
 """
 _OF_A_RUN = re.compile(
-    r"(?<![a-z])(version|epoch|iter|iteration|checkpoint|step(?==)|(val_)?(loss|acc|accuracy))[-_=]?\d+(\.\d+)?"
+    r"(?<![a-z])(version|epoch|ep|iter|iteration|checkpoint|step(?==)|(val_)?(loss|acc|accuracy))[-_=]?\d+(\.\d+)?"
     r"|\d{4}-\d\d-\d\d|\d\d-\d\d-\d\d|\d{8}[-_]\d{6}",
     re.I,
 )
@@ -97,9 +97,11 @@ def short_names(paths: Sequence[str]) -> dict[str, str]:
 
 
 def _after(word: str) -> re.Pattern[str]:
-    """`word` and its number: a word of its own, or one in CamelCase."""
-    between = "" if len(word) == 1 else "[-_=. ]?"
-    return re.compile(rf"(?:(?<![^\W_])|(?<=[a-z])(?=[A-Z][a-z]))(?i:{word}){between}{_NUMBER}(?![a-z])")
+    """`word` and its number: a word of its own, or one in CamelCase. `seed` is plain in net18seed0 and seeds/0 too."""
+    start, between = r"(?<![^\W_])", "" if len(word) == 1 else "[-_=. ]?"
+    if word == "seed":
+        start, between = r"(?<![^\W\d_])", r"(?:[-_=. ]|s?/(?=\d+/))?"
+    return re.compile(rf"(?:{start}|(?<=[a-z])(?=[A-Z][a-z]))(?i:{word}){between}{_NUMBER}(?![a-z])")
 
 
 def _without_word(paths: dict[str, str], word: str) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Sorting entries into named rows. It needs no verdict, so a wrong name or baseline is refused before any work."""
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -12,6 +13,8 @@ from robustnets.reports.paper.paths import differ_in_a_number, relative, short_n
 from robustnets.reports.paper.settings import TableSettings
 from robustnets.reports.phrases import listing
 from robustnets.reports.studies import differing, grouped, shown
+
+_DECIMAL = re.compile(r"\d+(?:\.\d+)?(?:e-\d+)?")
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,15 @@ class Row:
 
 
 def rows_of(entries: Sequence[Entry], settings: TableSettings) -> list[Row]:
-    """In the order of the entries."""
-    rows = _automatic(entries, settings.seeds)
+    """In the order of the entries; but where a glob put eps16 before eps2, in that of the numbers."""
+    as_given = _automatic(entries, settings.seeds)
+    rows = _by_their_numbers(as_given)
     if isinstance(settings.names, list):
+        if rows != as_given:
+            raise InputError(
+                f"table.names is a list, and it is not clear whether its order is {_listed(rows)} or that of the "
+                f"files, {_listed(as_given)}. Name each row, as in table.names='{{{rows[0].name}: Ours}}'"
+            )
         rows = _named_in_order(rows, settings.names)
     elif settings.names:
         meant = [(_meant(rows, word, "table.names"), name) for word, name in settings.names.items()]
@@ -96,7 +105,7 @@ def _spelt(key: str, value: Any) -> str:
         return f"on {value:,} images"
     if value is None:
         return ""
-    return str(value) if key.endswith("name") else f"{key}={shown(key, value)}"
+    return str(value) if key.endswith("name") else f"{key.replace('model.normalize', 'normalize')}={shown(key, value)}"
 
 
 def _automatic(entries: Sequence[Entry], seeds: str) -> list[Row]:
@@ -119,6 +128,20 @@ def _automatic(entries: Sequence[Entry], seeds: str) -> list[Row]:
         further = differences_in_words([own[0].model for own in models_of_it])
         rows += [Row(", ".join([name, *words]), own) for own, words in zip(models_of_it, further, strict=True)]
     return rows
+
+
+def _by_their_numbers(rows: Sequence[Row]) -> list[Row]:
+    """Rows of files whose names differ only in numbers change places, if they came in the order of the alphabet."""
+    ordered = list(rows)
+    named_by_path = [place for place, row in enumerate(rows) if row.files and not row.entries[0].name]
+    for places in grouped(named_by_path, lambda place: _DECIMAL.sub("0", rows[place].name)).values():
+        alike = [rows[place] for place in places]
+        files = [row.files[0] for row in alike]
+        if files in (sorted(files), sorted(files, key=Path)):
+            alike.sort(key=lambda row: list(map(float, _DECIMAL.findall(row.name))))
+        for place, row in zip(places, alike, strict=True):
+            ordered[place] = row
+    return ordered
 
 
 def _named_in_order(rows: Sequence[Row], names: Sequence[str]) -> list[Row]:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,6 +27,10 @@ if TYPE_CHECKING:
 ENDINGS = (".tex", ".md", ".csv", "-methods.tex", "-methods.md", ".bib")
 _MARKS = {FAILED: "A check failed.", UNRELIABLE: "Unreliable: the true accuracy may be far lower."}
 _MISSING = "n/a"
+_SHRUNK_TO_FIT = [
+    r"\providecommand{\resizebox}[3]{#3}% With graphicx, a table that is too wide is shrunk",
+    r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+]
 
 Line = tuple[str, list[tuple[str, str]]]
 """A row's name; and for each column its figure and its interval, as text."""
@@ -41,6 +46,8 @@ class PaperTable:
     """The name of the row that differences are taken from."""
     settings: TableSettings
     """The settings under `table` that it was made with."""
+    number: int = 1
+    """Verdicts on other images go into further tables, from 2."""
 
     @cached_property
     def cells(self) -> dict[str, dict[Column, Cell]]:
@@ -131,7 +138,7 @@ class PaperTable:
         return lines
 
     def to_latex(self) -> str:
-        """A `table` with its caption. It needs the package `booktabs` alone."""
+        """A `table` with its caption. It needs the package `booktabs`, and with `graphicx` it shrinks to fit."""
         body = list(self._latex_head())
         for place, (heading, lines) in enumerate(self.parts().items()):
             title = rf"\multicolumn{{{len(self.columns) + 1}}}{{l}}{{\emph{{{latex_text(heading)}}}}} \\"
@@ -141,10 +148,12 @@ class PaperTable:
                 if self.settings.intervals:  # below their figures, so that six columns fit a page
                     body[-1] += "[-2pt]"
                     body.append(latex_row(["", *(rf"{{\scriptsize {latex_text(ends)}}}" for _, ends in cells)]))
+        label = f"tab:{self.settings.file}" + f":{self.number}" * (self.number > 1)
         opening = [r"% Needs \usepackage{booktabs}", r"\begin{table}[t]", r"\centering", r"\small"]
-        opening += [rf"\caption{{{latex_text(self.caption)}}}", rf"\label{{tab:{self.settings.file}}}", r"\medskip"]
-        opening += [r"\setlength{\tabcolsep}{4pt}", rf"\begin{{tabular}}{{l{'c' * len(self.columns)}}}", r"\toprule"]
-        return "\n".join([*opening, *body, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
+        opening += [rf"\caption{{{latex_text(self.caption)}}}", rf"\label{{{label}}}", r"\medskip"]
+        opening += [r"\setlength{\tabcolsep}{4pt}", *_SHRUNK_TO_FIT]
+        tabular = [rf"\begin{{tabular}}{{l{'c' * len(self.columns)}}}", r"\toprule", *body, r"\bottomrule"]
+        return "\n".join([*opening, *tabular, r"\end{tabular}%", "}", r"\end{table}", ""])
 
     def to_markdown(self) -> str:
         """The table, its caption, and each failed check in full."""
@@ -244,10 +253,10 @@ def paper_tables(entries: Sequence[Entry], settings: TableSettings) -> list[Pape
     """A table for each set of images, the latest entry's first. It reads no verdict until it is shown."""
     rows = rows_of(entries, settings)
     baseline, tables = baseline_of(rows, settings), []
-    for images in grouped(reversed(entries), lambda entry: entry.images):
+    for number, images in enumerate(grouped(reversed(entries), lambda entry: entry.images), 1):
         own = [replace(row, entries=[one for one in row.entries if one.images == images]) for row in rows]
         own = [row for row in own if row.entries]
-        tables.append(PaperTable(own, baseline if baseline in [row.name for row in own] else None, settings))
+        tables.append(PaperTable(own, baseline if baseline in [row.name for row in own] else None, settings, number))
     return tables
 
 
@@ -257,7 +266,16 @@ def files_of(stem: str | Path) -> list[Path]:
 
 def numbered(tables: Sequence[PaperTable], stem: Path) -> dict[str, PaperTable]:
     """By the stem of their files, which has a number after the first."""
-    return {f"{stem}-{place}" if place > 1 else str(stem): table for place, table in enumerate(tables, 1)}
+    return {f"{stem}-{table.number}" if table.number > 1 else str(stem): table for table in tables}
+
+
+def further_files(stem: Path) -> list[Path]:
+    """Of the numbered tables that were saved under `stem`. Their label tells them from one that a user numbered."""
+    label = re.compile(rf"\\label\{{tab:{re.escape(stem.name)}[:}}]")
+    found = [
+        file for file in stem.parent.glob(f"{stem.name}-[0-9]*.tex") if label.search(file.read_text("utf-8", "replace"))
+    ]
+    return [file for one in found for file in files_of(one.with_suffix("")) if file.exists()]
 
 
 def _ends(key: str, found: Estimate | None) -> dict[str, float | None]:
