@@ -3,15 +3,26 @@
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from robustnets.errors import InputError
 
 
 @contextmanager
 def plain_failures() -> Iterator[None]:
-    """Turn what is not a bug of ours into a short message and an exit status."""
+    """Turn what is not a bug of ours into a short message and an exit status, and our warnings into one line."""
+    usual = warnings.formatwarning
+
+    def plain(
+        message: Warning | str, category: type[Warning], filename: str, lineno: int, line: str | None = None
+    ) -> str:
+        is_ours = category is UserWarning and Path(filename).is_relative_to(Path(__file__).parents[1])
+        return f"robustnets: warning: {message}\n" if is_ours else usual(message, category, filename, lineno, line)
+
+    warnings.formatwarning = plain
     try:
         yield
     except InputError as error:
@@ -27,3 +38,5 @@ def plain_failures() -> Iterator[None]:
     except KeyboardInterrupt:
         print("robustnets: interrupted. Finished steps are kept; the same command goes on from here", file=sys.stderr)
         raise SystemExit(128 + signal.SIGINT) from None
+    finally:
+        warnings.formatwarning = usual

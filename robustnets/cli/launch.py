@@ -8,7 +8,7 @@ from omegaconf import DictConfig
 
 from robustnets.cli.failures import plain_failures
 from robustnets.cli.options import Parser
-from robustnets.cli.overrides import key_of, read_settings_file, tidied, with_files
+from robustnets.cli.overrides import key_of, read_settings_file, tidied, warn_of_braces, with_files
 from robustnets.cli.reference import settings_yaml
 from robustnets.cli.sweeps import checked_jobs
 from robustnets.composition import CONF, values_of
@@ -23,6 +23,7 @@ def launch(verb: str, arguments: list[str]) -> None:
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_intermixed_args(arguments)
 
+    warn_of_braces(options.overrides)
     from_file = read_settings_file(options.settings) if options.settings else []
     overrides = tidied([*from_file, *with_files(verb, options.overrides)], options.multirun)
     jobs = checked_jobs(verb, overrides, options.multirun)

@@ -16,6 +16,7 @@ from robustnets.composition import preset_names, values_of
 from robustnets.errors import InputError, first_line
 from robustnets.quantities import unknown_key
 from robustnets.study.job import Job, composed, job_from_values
+from robustnets.study.settings import Settings
 
 MOST_JOBS = 10_000
 
@@ -59,7 +60,10 @@ def _parsed(text: str) -> Override:
     try:
         return OverridesParser.create().parse_overrides([text])[0]
     except HydraException:
-        raise InputError(f"cannot read {text!r}: a setting is key=value, with quotes around an unusual value") from None
+        raise InputError(
+            f"cannot read {text!r}: a setting is key=value, with quotes around an unusual value. Several values are "
+            "joined by commas with no spaces, as in attack.eps=2/255,8/255"
+        ) from None
 
 
 def _compose(overrides: list[str]) -> DictConfig:
@@ -81,5 +85,11 @@ def _refuse_unknown_keys(known: DictConfig, overrides: list[str]) -> None:
             if not isinstance(node, DictConfig):
                 break
             if part not in (keys := [str(key) for key in node]) and not (node is known and preset_names(part)):
-                raise InputError(unknown_key(key_of(text), keys))
+                raise InputError(_in_a_group(key_of(text)) or unknown_key(key_of(text), keys))
             node = node._get_node(part, validate_access=False)
+
+
+def _in_a_group(key: str) -> str | None:
+    """The message for a setting that lacks its group, such as `eps`."""
+    meant = [f"{group}.{key}" for group, own in Settings.defaults().items() if isinstance(own, dict) and key in own]
+    return f"unknown setting {key}; did you mean {' or '.join(meant)}?" if meant else None

@@ -4,6 +4,7 @@ Every learned tensor in a file is loaded, or named in a refusal. Where a file ho
 """
 
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -137,7 +138,7 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) 
     whole = {p: found for p, found in candidates.items() if all(found.keys() & names for names in tied.values())}
     prefix = sole_prefix(whole, source) if whole else next(iter(candidates), "")
     chosen = dict(candidates.get(prefix, {}))
-    misfit = f"{source} does not fit {type(model).__name__}"
+    misfit = _misfit(source, model)
     for names in tied.values():  # safetensors keeps one name of each tied weight
         if given := [name for name in names if name in chosen]:
             if not all(identical(chosen[given[0]], chosen[name]) for name in given[1:]):
@@ -164,7 +165,15 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor], source: object) 
         model.load_state_dict(loaded)
     except RuntimeError as error:
         causes = [line.strip()[:200] for line in str(error).split("\n")[1:3]]
-        raise InputError(f"{misfit}: {' '.join(causes)}") from None
+        plain = re.sub(r'(?<=[" ])module\.', "", " ".join(causes))
+        raise InputError(f"{misfit}: {plain}") from None
+
+
+def _misfit(source: object, model: nn.Module) -> str:
+    """It names the user's class, and not a wrapper such as `normalize` or DataParallel puts around it."""
+    if all(name.startswith("module.") for name in model.state_dict() or [""]):
+        model = model.get_submodule("module")
+    return f"{source} does not fit {type(model).__name__}"
 
 
 def _refuse_unused(model: nn.Module, unused: State, loaded: State, prefix: str, source: object) -> None:
@@ -185,9 +194,7 @@ def _refuse_unused(model: nn.Module, unused: State, loaded: State, prefix: str, 
     others = [name for name, tensor in unused.items() if not constant_role(name, tensor)]
     if not (constants or others):
         return
-    lines = [
-        f"{source} does not fit {type(model).__name__}, which would leave unused: {listed([*constants, *others])}."
-    ]
+    lines = [f"{_misfit(source, model)}, which would leave unused: {listed([*constants, *others])}."]
     if constants:
         values = {constant_role(name, one): one.flatten().tolist() for name, one in constants.items()}
         typed = [f"normalize.{role}=[{','.join(f'{x:.5g}' for x in xs)}]" for role, xs in values.items()]

@@ -153,7 +153,7 @@ def judge(model: AnyModel = None, data: AnyData = None, **settings: Any) -> Verd
 @takes(Settings)
 def table(
     checkpoint: Networks | Mapping[str, Networks] | None = None,
-    model: AnyModel = None,
+    model: AnyModel | list[Model | nn.Module] = None,
     data: AnyData = None,
     *,
     eps: Any = None,
@@ -168,7 +168,8 @@ def table(
     Args:
         checkpoint: a glob, a folder or a list of files; or a dictionary from a row's name to its files or to its
             trained modules, of which several are its seeds. By default, the verdicts that are stored under `out`.
-        model: your own network, or a function that builds it, into which the files are loaded.
+        model: your own network, or a function that builds it, into which the files are loaded. Given a list of
+            them, each file gets the one that it fits.
         eps: a radius or a list, as in `["2/255", "8/255", "l2:0.5"]`. Text heads its column as it is written.
         norm: that of the radii that name none; or one for each radius.
         images: how many test images are attacked, or `all`.
@@ -177,7 +178,7 @@ def table(
     short = {"attack.eps": eps, "attack.norm": norm, "attack.images": images}
     words = {name: value for name, value in short.items() if value is not None}
     words |= {f"table.{name}" if name in TableSettings.model_fields else name: one for name, one in settings.items()}
-    builder = _copier(model) if isinstance(model, nn.Module) else model
+    builder = _builder(model)
     plans: list[tuple[str | None, Plan]] = []
     for name, given in checkpoint.items() if isinstance(checkpoint, Mapping) else [(None, checkpoint)]:
         each = [given] if isinstance(given, nn.Module) else request.listed(given)
@@ -213,6 +214,12 @@ def report(out: str | os.PathLike[str] | None = None, **settings: Any) -> Path:
     return (
         _done("report", None, None, settings | ({} if out is None else {"out": out})).job.settings.out / "report.html"
     )
+
+
+def _builder(model: Any) -> Any:
+    if isinstance(model, list):
+        return list(map(_builder, model))
+    return _copier(model) if isinstance(model, nn.Module) else model
 
 
 def _copier(network: nn.Module) -> Model:

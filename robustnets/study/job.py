@@ -1,7 +1,7 @@
 """From a user's words to a checked job. The command line and Python both end here, so the same words mean the same."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -53,6 +53,8 @@ class Job:
     progress: bool = True
     targets: Mapping[str, Any] = field(default_factory=dict)
     """By setting, each target with its arguments as it was written."""
+    other_models: "Sequence[Callable[[], nn.Module]]" = ()
+    """Beside `own_model`, where the checkpoints are of several classes. Each file gets the one that it fits."""
 
     def __post_init__(self) -> None:
         settings, verb = self.settings, self.verb
@@ -61,6 +63,11 @@ class Job:
             raise InputError(
                 f"{what} is for a network given by model._target_; ours normalise and load by themselves. Name your "
                 f"class with model._target_=my_nets.Net, or leave {what} out"
+            )
+        if self.other_models and (verb not in ("evaluate", "table") or settings.checkpoint in ([], BUILT_IN)):
+            raise InputError(
+                f"model.{TARGET} names several classes, which is for judging files of checkpoint; to run {verb} for "
+                "each class, add -m"
             )
         if settings.data.name == "folder" and settings.data.root is None:
             raise InputError("data.root must be set: it is the folder of your images")
@@ -143,7 +150,8 @@ def job_from_values(
     verb: str, values: dict[str, Any], given: Collection[str], own: Mapping[str, Any] = {}, progress: bool = True
 ) -> Job:
     """`given` are the dotted names that the user set. `own` holds their model or data, if they are objects."""
-    chosen, own, targets = _in_effect(verb, values, given), dict(own), {}
+    chosen, own, targets = _chosen(values, given), dict(own), {}
+    _suit_the_verb(chosen, verb, given)
     for group, kept in (("model", set[str]()), ("data", {"train_images"})):
         if chosen[group].get(TARGET, "") is None:
             raise InputError(f"{group}.{TARGET} must be set: it names your class or function, as in my_file.MyName")
@@ -162,11 +170,20 @@ def job_from_values(
             chosen[group][setting] = _made(written, f"{group}.{setting}")
     in_recipe = {name.split(".")[1] for name in given if name.startswith("recipe.")}
     chosen["recipe"] = with_implied(chosen["recipe"], in_recipe)
-    return Job(verb, Settings.parse(chosen), own.get("model"), own.get("data"), progress, targets)
+    model, *others = _each_model(own.get("model"))
+    return Job(verb, Settings.parse(chosen), model, own.get("data"), progress, targets, others)
 
 
-def _in_effect(verb: str, values: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
-    """What the user and the presets chose, and what that implies. The rest is left to the settings' own defaults."""
+def _each_model(own: Any) -> list[Any]:
+    if isinstance(own, Target) and isinstance(names := own.config[TARGET], list):
+        own = [Target(own.setting, {**own.config, TARGET: name}) for name in dict.fromkeys(map(str, names))]
+    if own == []:
+        raise InputError(f"model.{TARGET} is an empty list; name your class or function, as in my_file.MyName")
+    return own if isinstance(own, list) else [own]
+
+
+def _chosen(values: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
+    """What the user and the presets chose. The rest is left to the settings' own defaults."""
     defaults, chosen = Settings.defaults(), dict(values)
     for group, usual in defaults.items():
         if isinstance(usual, dict):
@@ -179,6 +196,11 @@ def _in_effect(verb: str, values: dict[str, Any], given: Collection[str]) -> dic
             }
     if chosen["model"].get("name") in TORCHVISION and "model.width" not in given:
         chosen["model"].pop("width", None)  # an experiment's was meant for ours
+    return chosen
+
+
+def _suit_the_verb(chosen: dict[str, Any], verb: str, given: Collection[str]) -> None:
+    """Each default that depends on the verb."""
     recipe = chosen["recipe"]
     if verb == "train" and chosen.get("checkpoint") not in (None, BUILT_IN) and recipe.get("start") is None:
         key = chosen.pop("checkpoint_key", None)
@@ -188,12 +210,11 @@ def _in_effect(verb: str, values: dict[str, Any], given: Collection[str]) -> dic
     if verb == "study":  # its report gives the figure under each
         chosen["attack"]["threats"] = chosen["attack"].get("threats") or THREATS
     # A checkpoint is judged as it is, and defended with laws of its own weights, unless the user says otherwise.
-    if values.get("checkpoint") is not None:
-        if verb in ("evaluate", "table") and not {name.partition(".")[0] for name in given} & {"defense", "law"}:
+    if verb in ("defend", "evaluate", "table") and chosen.get("checkpoint") is not None:
+        if verb != "defend" and not {name.partition(".")[0] for name in given} & {"defense", "law"}:
             chosen["defense"] = {"name": "none"}
-        elif verb in ("defend", "evaluate", "table") and "law.source" not in given:
+        elif "law.source" not in given:
             chosen["law"]["source"] = "base"
-    return chosen
 
 
 @cache  # Hydra takes tens of milliseconds, which a short training would notice

@@ -28,7 +28,7 @@ def steps_for(space: Workspace) -> list[Step[Any]]:
     """A job's steps, in the order to run them. All that can be found wrong without running them is refused here."""
     verb, files = space.job.verb, space.settings.checkpoint
     _ = space.device
-    if verb in ("evaluate", "table") and isinstance(files, list) and len(files) > 1:
+    if verb in ("evaluate", "table") and isinstance(files, list) and (files[1:] or space.job.other_models):
         made: dict[str, Step[Any]] = {}
         return with_inputs(for_each_file(space.job, lambda own: _Planner(own, made).evaluate()))
     planner = _Planner(space, {})

@@ -1,7 +1,7 @@
 """A job's plan: what it will reuse and compute, and doing that."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -78,11 +78,12 @@ def plan_text(steps: Iterable[Step[Any]]) -> str:
     return "\n".join([*lines, *reasons(steps)])
 
 
-def reasons(steps: Iterable[Step[Any]]) -> list[str]:
+def reasons(steps: Sequence[Step[Any]]) -> list[str]:
     """A line for each reason why a step is computed although a similar result is stored."""
     alike: dict[str, list[Step[Any]]] = {}
+    in_use = {step.path for step in steps if step.stored}
     for step in steps:
-        if not step.done and (reason := step.reason):
+        if not step.done and (reason := step.reason(in_use)):
             alike.setdefault(reason, []).append(step)
     return [
         f"  The stored {step.label} {f'and {len(others)} more are' if others else 'is'} not reused: {reason}"

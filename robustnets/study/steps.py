@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
@@ -75,14 +75,13 @@ class Step(Generic[Value]):
     def stored(self) -> bool:
         return self._record is not None or (self.ready and self.path.exists())
 
-    @property
-    def reason(self) -> str | None:
-        """Why this step is computed although a similar result is stored; None if none is."""
+    def reason(self, in_use: Container[Path]) -> str | None:
+        """Why this step is computed although a similar result is stored, and is not `in_use` by another step."""
         if self.stored:
             return "its adversarial images were not kept, so the attacks run again"
         inputs = {name: one.digest if one.stored else None for name, one in self.inputs.items()}
         similar = self._file("?" * KEY_LENGTH)
-        found = filter(None, map(_readable, similar.parent.glob(similar.name)))
+        found = filter(None, (_readable(path) for path in similar.parent.glob(similar.name) if path not in in_use))
         own = self.context.get("checkpoint")  # a verdict on another of the user's files is not similar
         records = (record for record in found if record.context.get("checkpoint", own) == own)
         closest = min((differences(record, self.settings, inputs) for record in records), key=len, default=[])

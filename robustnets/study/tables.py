@@ -68,7 +68,7 @@ def _note_locations(entries: Sequence[Entry], out: Path) -> None:
     known, new = read_locations(out), {}
     for name, own in grouped(entries, lambda entry: entry.result.path.name).items():
         files = list(dict.fromkeys(entry.file for entry in own if entry.file))
-        if not set(files) <= set(known.get(name) or [file_of(own[0].result)]):
+        if set(files).difference(known.get(name) or {file_of(own[0].result)}):
             new[name] = files
     if new:
         add_locations(out, new)
