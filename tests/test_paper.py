@@ -4,6 +4,7 @@ import re
 import shutil
 import statistics
 import subprocess
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,10 @@ from toys import Wrapped, linear, small_digits
 
 import robustnets as rn
 from robustnets.attacks.table import ATTACKS
+from robustnets.cli.failures import plain_failures
 from robustnets.cli.main import main
+from robustnets.cli.overrides import tidied, warn_of_braces
+from robustnets.cli.sweeps import checked_jobs
 from robustnets.quantities import format_eps
 from robustnets.reports.markup import latex_text
 from robustnets.reports.paper.entries import Entry
@@ -61,6 +65,10 @@ def here(finished, cli, tmp_path):
     """The command line, in a copy of that folder."""
     shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
     return cli
+
+
+def flat():
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 10))
 
 
 def rows_in(file):
@@ -158,21 +166,22 @@ def test_gathering_shows_the_rows_of_the_last_table_after_files_were_copied_or_m
     shutil.copy("ckpts/plain/best.pt", "ckpts/ridge/seed2.pt")
     Path("ckpts/plain").rename("ckpts/usual")
     assert "Compute: nothing" in here(command)
-    expected = rows_in("runs/paper/table.csv")
-    here("table")
-    assert rows_in("runs/paper/table.csv") == expected
-    assert {name: row["seeds"] for name, row in expected.items()} == {"ridge": "3", "usual": "1"}
+    expected = {name: row["linf 0.10"] for name, row in rows_in("runs/paper/table.csv").items()}
+    gathered = rn.table().frame
+    assert gathered.seeds.to_dict() == {"ridge": 3, "usual": 1}
+    assert gathered["linf 0.10"].to_dict() == {name: float(figure) for name, figure in expected.items()}
 
 
 def test_folders_that_changed_places_take_their_figures_along(finished, cli):
     for folder, file in (("a", "plain/best.pt"), ("b", "ridge/seed1.pt")):
         Path(folder).mkdir()
         shutil.copy(finished / "ckpts" / file, f"{folder}/net.pt")
-    cli(f"table {OWN} a b attack.eps=0")
-    before = rn.table().frame.clean
+    cli(f"table {OWN} a b attack.eps=0.1")
+    before = rn.table().frame["linf 0.1"]
     for old, new in ("ac", "ba", "cb"):
         Path(old).rename(new)
-    assert rn.table().frame.clean.to_dict() == {"a": before["b"], "b": before["a"]} and before["a"] != before["b"]
+    after = rn.table().frame["linf 0.1"]
+    assert after["a"] == before["b"] != before["a"] == after["b"]
 
 
 def test_a_further_table_does_not_outlive_its_command(here):
@@ -194,6 +203,8 @@ def test_a_further_table_does_not_outlive_its_command(here):
         ("attack.eps=2/255,8", ["attack.eps=8", "8/255"]),
         ("attack.eps=2/255,l1:5", ["l1", "linf, l2"]),
         ("attack.eps=2/255,8/255,0.5 attack.norm=linf,l2", ["2 norms", "3 radii", "l2:0.5"]),
+        ("attack.eps=2/255, 8/255", ["attack.eps=2/255,8/255", "no spaces"]),
+        ("eps=8/255", ["did you mean", "attack.eps"]),
         ("attack.eps=[]", ["attack.eps", "from 1"]),
         ("attack.images=most", ["attack.images=most", "or all"]),
         ("table.file=../up", ["table.file", "out="]),
@@ -229,12 +240,53 @@ def test_each_bad_file_is_named_before_any_work(here):
     assert "seed1" not in message and not Path("new").exists()
 
 
+def test_each_file_gets_the_class_that_it_fits(here, small):
+    torch.save({"1.weight": torch.eye(10, 192), "1.bias": torch.zeros(10)}, "ckpts/flat.pt")
+    command = f"table {OWN} ckpts/flat.pt ckpts/plain attack.eps=0"
+    message = here(f"{command} normalize=cifar10", status=2)
+    assert "flat.pt does not fit Sequential" in message and "module." not in message and "several classes" in message
+    here(f"{command} model._target_=toys.linear,test_paper.flat")
+    plain = exactly("ckpts/plain/best.pt", small, 0).mean()
+    assert float(rows_in("runs/paper/table.csv")["plain"]["clean"]) == pytest.approx(plain)
+    assert "Compute: nothing" in here(f"{command} model._target_=[test_paper.flat,toys.linear] dry_run=true")
+    with pytest.raises(rn.InputError, match="fits linear and Sequential alike"):
+        rn.table("ckpts/plain", [linear, linear()], small)
+    assert "add -m" in here("train model._target_=toys.linear,toys.OwnNet", status=2)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["checkpoint=R&D (ε=1)/*.pt,Madry's 5%"],
+        ["checkpoint=[R&D (ε=1)/a.pt, Madry's 5%/a.pt]"],
+        ["checkpoint={R&D (ε=1),Madry's 5%}/*.pt"],
+        ["-m", "checkpoint=R&D (ε=1)/a.pt,Madry's 5%/a.pt"],
+    ],
+)
+def test_any_paths_can_be_listed(tmp_path, monkeypatch, words):
+    monkeypatch.chdir(tmp_path)
+    files = [Path(folder, "a.pt") for folder in ("R&D (ε=1)", "Madry's 5%")]
+    for file in files:
+        file.parent.mkdir()
+        file.touch()
+    sweep = "-m" in words
+    jobs = checked_jobs("table", tidied(words[-1:], sweep), sweep)
+    assert [file for _, job in jobs for file in job.settings.checkpoint] == files and len(jobs) == 1 + sweep
+
+
 def test_a_dry_run_shows_the_rows_and_columns(here):
     Path("seed=0").mkdir()  # as a sweep leaves it
     words = "ckpts seed=0 attack.eps=0.10,8/255 dry_run=true table.baseline=plain 'table.names={ridge: Ridge (L²)}'"
     printed = here(f"table {OWN} {words}")
     assert "Reuse: 3 verdicts\nCompute: 3 verdicts" in printed and "Rows: plain; Ridge (L²)" in printed
-    assert "Columns: clean; linf 8/255; linf 0.10" in printed
+    assert "Columns: clean; linf 8/255; linf 0.10" in printed and "not reused" not in printed
+
+
+def test_a_setting_that_the_shell_repeated_gets_a_plain_warning():
+    with pytest.warns(UserWarning) as caught, plain_failures():
+        warn_of_braces(["attack.eps=2/255", "attack.eps=8/255"])
+        shown = warnings.formatwarning(caught[0].message, UserWarning, caught[0].filename, caught[0].lineno)
+    assert shown.startswith("robustnets: warning: attack.eps is given twice") and shown.count("\n") == 1
 
 
 def test_all_images_and_files_that_rebuild_themselves_beside_a_users(here, replicates):
@@ -258,10 +310,16 @@ def test_the_paragraph_states_what_ran_and_a_failed_check_is_marked(here, small)
     attack = {"names": ["pgd"], "threats": ["whitebox"], "steps": 5, "draws": 4, "clean_images": 1}
     table = rn.table(models, data=small, eps="2/255", images=8, attack=attack, intervals=False, progress=False)
     paragraph = str(table.methods)
-    assert "PGD (Madry et al., 2018) with 5 steps of size 0.5ε" in paragraph and "Kim, 2020" in paragraph
+    assert (
+        "PGD (Madry et al., 2018) with 5 steps of size 0.5ε from a random start" in paragraph
+        and "Kim, 2020" in paragraph
+    )
     assert "random (in 1 of the 2 evaluations)" in paragraph and "scored on 4 others" in paragraph
     assert "transformation (Athalye et al., 2018b)" in paragraph
     assert not re.search("Agresti|Bonett|seeds", paragraph)
+    assert (
+        "A check failed in 1 of the 2 evaluations, which the table marks: clean accuracy was near chance" in paragraph
+    )
     assert ["†" in line for line in table.to_markdown().splitlines()[2:4]] == [False, True]
     assert "near chance" in table.to_markdown() and r"\dagger" in table.to_latex()
     assert table.frame.notes["wrong"] == "linf 2/255: check failed"

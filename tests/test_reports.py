@@ -11,8 +11,10 @@ import torch
 
 import robustnets as rn
 from robustnets.evaluation.estimates import estimate_accuracy
+from robustnets.reports.figures import sweep_charts
 from robustnets.reports.page import without_examples
 from robustnets.reports.results import Result, read_results
+from robustnets.reports.studies import studies_of
 from robustnets.reports.writing import to_csv, to_latex, write_report
 from robustnets.storage.records import FOLDERS, REVISIONS, Record, read_header, write_record
 
@@ -275,7 +277,17 @@ def test_the_opening_counts_a_file_once_and_as_it_was_last_judged(tmp_path):
     page, (first, *_) = written(tmp_path)
     assert "a.pt is right on 30.0%" in first and page.count("since replaced") == 1
     store_checkpoint(tmp_path, "a.pt", 310, inputs={"images": "more"})
-    assert "is right on 30.0%" in written(tmp_path)[1][0]
+    page, (first, *_) = written(tmp_path)
+    assert "is right on 30.0%" in first and '<p class="quiet">a.pt</p>' in page
+
+
+def test_each_norm_has_an_axis_of_its_own_and_each_row_its_file(tmp_path):
+    for norm, eps in (("l2", 1.0), ("l2", 2.0), ("linf", 1 / 255), ("linf", 2 / 255)):
+        store_checkpoint(tmp_path, "a.pt", 700, eps, norm=norm)
+    charts = sweep_charts(studies_of(read_results(tmp_path)))
+    assert [[list(line.x) for line in chart.series] for chart in charts] == [[[1, 2]], [[1, 2]]]
+    assert "L∞ eps 2/255" in written(tmp_path)[1][0]
+    assert {row["checkpoint file"] for row in exported(tmp_path, "verdicts")} == {"a.pt"}
 
 
 def test_the_luckiest_of_many_defenses_is_not_said_to_help(tmp_path):

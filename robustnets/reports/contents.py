@@ -11,6 +11,8 @@ from robustnets.reports.findings import findings, of_the_source
 from robustnets.reports.growth import MEASURES, growth_table, trained
 from robustnets.reports.naming import is_trusted
 from robustnets.reports.page import Block, render
+from robustnets.reports.paper.entries import file_of
+from robustnets.reports.paper.paths import abridged
 from robustnets.reports.phrases import counted
 from robustnets.reports.replicates import replicate_blocks, training_blocks
 from robustnets.reports.results import of_kind
@@ -28,8 +30,15 @@ _LAW_TERMS = {
 
 
 def report_page(studies: Sequence[Study], blocks: Sequence[Block]) -> str:
-    titles = [study.title for study in with_file_names(studies)]
-    subtitle = "; ".join(titles) if len(titles) <= _FEW_MODELS else counted(len(titles), "model")
+    # A file has a study for each set of images, and each version of it, that was judged.
+    files = {study: next(filter(None, map(file_of, study.verdicts)), None) for study in studies}
+    short = abridged(list(filter(None, files.values())))
+    names = [
+        short[file] if file else one.title for file, one in zip(files.values(), with_file_names(studies), strict=True)
+    ]
+    titles = list(dict.fromkeys(names))
+    noun = "checkpoint" if all(files.values()) else "model"
+    subtitle = "; ".join(titles) if len(titles) <= _FEW_MODELS else counted(len(titles), noun)
     return render("Robustness report", subtitle, blocks)
 
 

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -14,7 +15,7 @@ from robustnets.reports.growth import MEASURES, by_layer, trained
 from robustnets.reports.naming import is_trusted, short_name
 from robustnets.reports.results import Result
 from robustnets.reports.studies import Study, shown, swept, told_apart
-from robustnets.reports.wording import in_words
+from robustnets.reports.wording import NORMS, in_words
 
 
 def histogram_chart(tensor: str, laws: Mapping[str, dict[str, Any]]) -> Chart:
@@ -63,7 +64,16 @@ def comparison_chart(comparison: Result) -> Chart:
     return Chart(f"{first.capitalize()} against {second}", "tensor, in the network's order", y_label, series)
 
 
-def sweep_chart(studies: Sequence[Study]) -> Chart | None:
+def sweep_charts(studies: Sequence[Study]) -> list[Chart]:
+    """One for each norm, as their radii are on different scales."""
+    of_each = {
+        norm: [replace(one, results=[r for r in one.verdicts if r.verdict.norm == norm]) for one in studies]
+        for norm in NORMS
+    }
+    return [chart for norm, own in of_each.items() if (chart := _sweep_chart(own, norm))]
+
+
+def _sweep_chart(studies: Sequence[Study], norm: str) -> Chart | None:
     """Robust accuracy along the first numeric setting that varies, with a line for each value of the others."""
     points = [(study, result) for study in studies for result in study.headline_verdicts if is_trusted(result)]
     keys = [key for key in swept(studies) if key != "defense.name"]
@@ -76,7 +86,7 @@ def sweep_chart(studies: Sequence[Study]) -> Chart | None:
     if not numeric:
         return None
     along, words = numeric[0], in_words(numeric[0])
-    scale = 255 if along == "attack.eps" and all(result.verdict.norm == "linf" for _, result in points) else 1
+    scale = 255 if (along, norm) == ("attack.eps", "linf") else 1
     lines: dict[str, list[tuple[float, Estimate]]] = {}
     for study, result in points:
         apart = [f"{in_words(key)} {shown(key, result.settings.get(key))}" for key in keys if key != along]
@@ -88,7 +98,8 @@ def sweep_chart(studies: Sequence[Study]) -> Chart | None:
     for colour, (name, line) in enumerate(lines.items()):
         line.sort(key=lambda point: point[0])
         series.append(Series.of_estimates(name, [x for x, _ in line], [found for _, found in line], "curve", colour))
-    return Chart(f"Robust accuracy against {words}", words + ", in 255ths" * (scale > 1), "robust accuracy, %", series)
+    x_label = f"{NORMS[norm]} " * (along == "attack.eps") + words + ", in 255ths" * (scale > 1)
+    return Chart(f"Robust accuracy in {NORMS[norm]} against {words}", x_label, "robust accuracy, %", series)
 
 
 def growth_chart(studies: Sequence[Study], measure: str) -> Chart:

@@ -52,12 +52,16 @@ def findings(studies: Sequence[Study]) -> list[str]:
     cases = grouped(current, lambda one: (_subject(one), one.verdict.norm, one.verdict.eps))
     worst = [min(case, key=lambda one: one.verdict.robust.value) for case in cases.values()]
     balls = grouped(worst, lambda one: (one.verdict.norm, one.verdict.eps))
-    chosen = balls[max(balls, key=lambda ball: (ball[1] > 0, len(balls[ball]), ball in USUAL_EPS.items(), ball[1]))]
+    chosen = balls[max(balls, key=lambda ball: (ball[1] > 0, len(balls[ball]), *_how_usual(*ball)))]
     chosen.sort(key=lambda one: one.verdict.robust.value)
     leader = ([result for result in chosen if is_trusted(result)] or chosen)[-1]
     first = _headline(chosen, name) + _caveats(chosen, current) + "."
     second = _gain(chosen) or _along_eps(leader, worst, name) or _damage(leader, name(leader))
     return [first, second, _claims(studies) if of_the_source(studies) else _checks(studies, current)]
+
+
+def _how_usual(norm: str, eps: float) -> tuple[bool, bool, float]:
+    return eps == USUAL_EPS[norm], norm == "linf", eps
 
 
 def _subject(result: Result) -> Hashable:

@@ -11,6 +11,8 @@ from robustnets.evaluation.estimates import Estimate
 from robustnets.evaluation.verdict import Verdict
 from robustnets.quantities import format_eps
 from robustnets.reports.naming import describe_defense, remarks, short_name
+from robustnets.reports.paper.entries import file_of
+from robustnets.reports.paper.paths import relative
 from robustnets.reports.results import Result
 from robustnets.reports.studies import Study, shown, swept, told_apart
 
@@ -239,7 +241,7 @@ def sweep_table(studies: Sequence[Study]) -> Table:
         for study in studies
         for result in sorted(study.verdicts, key=_sweep_order)
     }
-    rows = []
+    paths, rows = relative(list(filter(None, map(file_of, labels)))), []
     for result, row in told_apart(labels).items():
         verdict, what = result.verdict, row.pop("what")
         del row["older"]
@@ -250,6 +252,7 @@ def sweep_table(studies: Sequence[Study]) -> Table:
         row |= verdict.extras
         notes = [result.older.removeprefix(", "), *remarks(verdict), "check failed" * bool(verdict.warnings)]
         rows.append(row | {"notes": "; ".join(filter(None, notes)) or None, "what": what})
+        rows[-1]["checkpoint file"] = paths.get(file_of(result) or "")
     return rows
 
 

@@ -79,7 +79,7 @@ def announce(label: str, record: Record) -> None:
 def summarise(results: Sequence[Result], verb: str) -> None:
     studies = with_file_names(studies_of(results))
     whole = verb in ("study", "report")
-    if verb == "train" or whole:
+    if (verb == "train" or whole) and of_kind(results, "replicate"):
         say()
         show(tables.accuracy_table(studies))
         for warning in shortness(studies):
@@ -97,10 +97,10 @@ def summarise(results: Sequence[Result], verb: str) -> None:
                 show(table)
         for result in study.headline_verdicts if verb != "report" else []:
             _verdict(study, result)
-    if verb == "report":
+    # Verdicts on a user's files follow as the paper's table.
+    if verb == "report" and (without_files := [study for study in studies if not any(map(file_of, study.verdicts))]):
         say()
-        # Verdicts on a user's files follow as the paper's table.
-        show(tables.sweep_table([study for study in studies if not any(map(file_of, study.verdicts))]))
+        show(tables.sweep_table(without_files))
         say()
         for number, claim in enumerate(claims(ours) if (ours := of_the_source(studies)) else [], 1):
             say(f"Claim {number}, {claim.conclusion}: {claim.text}\n  {claim.finding}")

@@ -43,14 +43,13 @@ def verdict_blocks(studies: Sequence[Study], examples: bool) -> Iterator[Block]:
     anchors = {result: f"verdict-{number}" for number, result in enumerate(labels, 1)}
     replaced = superseded(list(labels))
     rows = [_overview_row(result, label, anchors[result], result in replaced) for result, label in labels.items()]
-    chart = figures.sweep_chart(named)
     yield Block(
         "Accuracy under attack",
         2,
         table=tables.sweep_table(studies),
         shown=rows,
         terms=TERMS | {heading_of(key): FURTHER_TERMS[key] for key in tables.columns_of(rows) if key in FURTHER_TERMS},
-        charts=[chart] if chart else [],
+        charts=figures.sweep_charts(named),
         name="verdicts",
     )
     # Each model's first verdict comes before any model's second, where not all can be served.
@@ -89,9 +88,9 @@ def verdict_blocks(studies: Sequence[Study], examples: bool) -> Iterator[Block]:
     yield from (replace(block, level=block.level + 1) for one in labels if one is not opened for block in panel(one))
 
 
-def _has_to_show(result: Result) -> tuple[bool, bool]:
+def _has_to_show(result: Result) -> tuple[int, bool]:
     outcomes = [example.outcome for example in result.verdict.examples]
-    return "fooled" in outcomes, bool(outcomes)
+    return outcomes.count("fooled"), bool(outcomes)
 
 
 def _overview_row(result: Result, label: Mapping[str, str], anchor: str, is_replaced: bool) -> dict[str, Any]:

@@ -103,5 +103,6 @@ def _without_keys(title: str) -> str:
     return re.sub(r"(?<=, )([\w. ]+)=", lambda found: f"{in_words(found[1])} ", title)
 
 
-def _reading_order(result: Result) -> tuple[str, float, bool, float]:
-    return result.verdict.norm, result.verdict.eps, is_defended(result), result.settings.get("defense.fraction", 0)
+def _reading_order(result: Result) -> tuple[bool, float, bool, float]:
+    verdict = result.verdict
+    return verdict.norm != "linf", verdict.eps, is_defended(result), result.settings.get("defense.fraction", 0)

@@ -11,10 +11,10 @@ def paper_blocks(tables: Sequence[PaperTable]) -> Iterator[Block]:
     """Only where a user's own files were judged: a study's verdicts have a table already."""
     shown = [table for table in tables if table.has_files]
     if shown:
-        text = "The folder tables, beside this page, has it as LaTeX, Markdown and CSV, with the paragraph's BibTeX."
+        text = "It is also saved beside this page, in tables/paper.tex, .md and .csv."
         yield Block("The table for a paper", 2, text)
     for table in shown:
-        yield Block("On other images" * (table is not shown[0]), text=" ".join([table.caption, *table.notes]))
+        yield Block("On other images" * (table is not shown[0]), text=table.caption)
         headings = ["Model", *(column.heading for column in table.columns)]
         for title, lines in table.parts().items():
             rows = [[name, *(Cell(*cell, style="number") for cell in cells)] for name, cells in lines]
@@ -23,5 +23,6 @@ def paper_blocks(tables: Sequence[PaperTable]) -> Iterator[Block]:
                 table=[dict(zip(headings, row, strict=True)) for row in rows],
                 headings={heading: heading for heading in headings},
             )
+        yield from (Block(text=note) for note in table.notes)
         yield Block(code=table.to_latex(), folded="Its LaTeX")
         yield Block("For the methods section", text=str(table.methods))

@@ -25,6 +25,21 @@ _THREATS = {
     "query": "With access to the outputs alone",
 }
 _STEP_OPTIONS = ("steps", "num_iter_set", "max_iterations")  # what torchattacks calls them
+_FROM_A_RANDOM_START = ("pgd", "pgdl2", "eotpgd")  # once, by torchattacks' default
+_FAILURES = {
+    "above_chance": "clean accuracy was near chance",
+    "own_gradient": "the model's own gradient was missing or misleading",
+    "gradient_not_zero": "the gradient vanished on some images",
+    "unsaturated": "the softmax was saturated, which the attacks allow for",
+    "faithful_stand_in": "the differentiable stand-in behaved unlike the model",
+    "huge_eps": "an unbounded attack left some accuracy",
+    "converged": "an attack was still improving at its end",
+    **dict.fromkeys(
+        ("queries_add_nothing", "beats_query"), "an attack without gradients did better than one with them"
+    ),
+    **dict.fromkeys(("beats_transfer", "beats_graybox"), "a transfer attack did better than the white-box one"),
+}
+"""What each of the evaluator's checks found, if it failed."""
 
 
 @dataclass(frozen=True)
@@ -118,8 +133,9 @@ def _described(entry: Entry, run: AttackResult) -> tuple[str, str]:
         return "the adaptive attack again, from the images of a weaker attacker that had done better", ""
     if run.attack == "adaptive":
         return "the adaptive attack of robustnets", (
-            f": projected gradient descent{_cite('madry2018towards')} on the margin loss, untargeted and then at the "
-            f"likeliest target classes{_cite('gowal2019alternative')}, with restarts for as long as they gain"
+            f": projected gradient descent{_cite('madry2018towards')} on the margin loss, first untargeted and "
+            f"then targeted at each of the likeliest wrong classes{_cite('gowal2019alternative')}, with random "
+            "restarts and longer runs for as long as those were expected to fool more images"
             if run.source == "whitebox" and not entry.result.record.outdated
             else f", a form of projected gradient descent{_cite('madry2018towards')}"
         )
@@ -142,13 +158,14 @@ def _described(entry: Entry, run: AttackResult) -> tuple[str, str]:
     options = known.options(Budget(verdict.norm, 1, entry.settings.get("attack.steps", STEPS), queries, 2, 1))
     steps = next((options[option] for option in _STEP_OPTIONS if option in options), None)
     size = f" of size {options['alpha']:.3g}ε" if "alpha" in options else ""
+    size += " from a random start" * (run.attack in _FROM_A_RANDOM_START)
     return name, _cite(paper) + (f" with {steps:,} step{'s' * (steps > 1)}{size}" if steps else "")
 
 
 def _scoring(entries: Sequence[Entry]) -> Iterator[str]:
     yield (
-        "Each image was scored at the worst of the points found within the radius and the clean image, so the figures "
-        "are upper bounds on robust accuracy."
+        "Each image was scored at its worst point, among the clean image and all that were found within the radius. "
+        "A stronger attack could only lower the figures, so they are upper bounds on robust accuracy."
     )
     if random := [entry for entry in entries if entry.result.verdict.random]:
         averaged = any(map(_followed_gradients, random))
@@ -181,7 +198,12 @@ def _checks(entries: Sequence[Entry]) -> Iterator[str]:
             + "."
         )
     if failed:
-        yield f"A check failed in {len(failed)} of the {len(entries)} evaluations, which the table marks."
+        which = f" in {len(failed)} of the {len(entries)} evaluations" * (len(entries) > 1)
+        found = [
+            text for name, text in _FAILURES.items() if any(not verdicts[one].checks.get(name, 1) for one in failed)
+        ]
+        causes = f": {'; '.join(dict.fromkeys(found))}" * bool(found)
+        yield f"A check failed{which}, which the table marks{causes}."
     if doubted := sum(bool(entry.result.verdict.unreliable) for entry in entries):
         yield f"In {doubted}, the attacks could not be trusted, and the true accuracy may be far lower."
     if older := sum(entry.result.record.outdated for entry in entries):
@@ -192,18 +214,19 @@ def _statistics(cells: Sequence[Cell], baseline: str | None, intervals: bool) ->
     seeds = [len(cell.entries) for cell in cells if cell.spread is not None]
     if seeds:
         yield f"A figure with ± is the mean and sample standard deviation over {span(seeds)} seeds."
-    is_mean = seeds or any(entry.result.verdict.random for cell in cells for entry in cell.entries)
+    is_random = any(entry.result.verdict.random for cell in cells for entry in cell.entries)
+    over = ["seeds"] * bool(seeds) + ["draws"] * is_random
     if intervals:
         yield (
             f"Brackets are 95% Agresti-Coull intervals{_cite('agresti1998approximate')} over images"
-            + ", extended to each image's mean score" * bool(is_mean)
+            + f", computed from each image's mean score over {' and '.join(over)}" * bool(over)
             + "; they hold for these trained networks, and do not cover training them again" * bool(seeds)
             + "."
         )
     if baseline is not None:
         how = f", with Bonett and Price's 95% interval{_cite('bonett2012adjusted')}" * intervals
-        how += ", extended likewise" * bool(intervals and is_mean)
-        spread = "; their ± is the root of the sum of both rows' variances over seeds" * bool(seeds)
+        how += " from the same mean scores" * bool(intervals and over)
+        spread = "; their ± is the square root of the sum of both rows' variances over seeds" * bool(seeds)
         yield f"Differences from {baseline} are paired by image{how}{spread}."
 
 
