@@ -101,9 +101,7 @@ def test_the_figures_are_those_worked_out_for_linear_models(finished, small):
         assert float(ridge[f"{column} difference high"]) == pytest.approx(float(padded.mean() + reach), abs=1e-4)
 
 
-def test_evaluate_a_sweep_report_and_python_lead_to_the_same_table(here, small, monkeypatch):
-    monkeypatch.setattr("robustnets.reports.charts.Chart.to_file", lambda *_: b"")  # PDFs are slow to draw
-
+def test_evaluate_a_sweep_report_and_python_lead_to_the_same_table(here, small, few_pdfs):
     def texts(stem):
         return [Path(stem + ending).read_text("utf-8") for ending in (".csv", ".md", ".tex", "-methods.md")]
 
@@ -297,6 +295,14 @@ def test_all_images_and_files_that_rebuild_themselves_beside_a_users(here, repli
     assert "Compute: nothing" in here(f"{command} attack.images=600 dry_run=true")
     ours = rows_in("runs/paper/table.csv")["ours"]
     assert float(ours["clean"]) == pytest.approx(rn.load_results(replicates[2].parents[1]).test_accuracy[2])
+
+
+def test_the_paragraph_names_scores_that_no_gradient_reaches(here, small):
+    network = rn.load_model("ckpts/ridge/seed0.pt", linear())
+    mixed = Wrapped(network, after=lambda scores: scores + torch.tensor(scores.detach().numpy()[:, ::-1] / 2))
+    attack = {"threats": ["whitebox"], "queries": 10, "clean_images": 1}
+    table = rn.table({"mixed": mixed}, data=small, eps="2/255", images=17, attack=attack, progress=False)
+    assert "where no gradient reaches" in str(table.methods) and "could not be trusted" in str(table.methods)
 
 
 def test_the_paragraph_states_what_ran_and_a_failed_check_is_marked(here, small):

@@ -32,6 +32,7 @@ _FAILURES = {
     "gradient_not_zero": "the gradient vanished on some images",
     "unsaturated": "the softmax was saturated, which the attacks allow for",
     "faithful_stand_in": "the differentiable stand-in behaved unlike the model",
+    "whole_gradient": "a part of the scores was computed where no gradient reaches",
     "huge_eps": "an unbounded attack left some accuracy",
     "converged": "an attack was still improving at its end",
     **dict.fromkeys(
