@@ -8,6 +8,7 @@ import torch
 import robustnets as rn
 from robustnets.cli.main import main
 from robustnets.data import seen
+from robustnets.reports.charts import Chart
 
 QUICK = (
     "experiment=demo recipe.epochs=2 replicates.count=2 replicates.workers=1 defense.members=3 "
@@ -79,8 +80,25 @@ def sample(digits):
     return digits.test.images[:24] / 255, digits.test.labels[:24]
 
 
+_PDFS = {}
+
+
 @pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
+def few_pdfs(monkeypatch):
+    """Drawing them is most of a report's time, so the first chart of each kind stands for the rest."""
+    draw = Chart.to_file
+
+    def to_file(chart, ending):
+        kind = ending, chart.x_label, chart.y_label, frozenset(series.style for series in chart.series)
+        if kind not in _PDFS:
+            _PDFS[kind] = draw(chart, ending)
+        return _PDFS[kind]
+
+    monkeypatch.setattr(Chart, "to_file", to_file)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys, few_pdfs):
     """Runs a command in a fresh folder, with QUICK standing for small settings, and returns what it printed."""
     monkeypatch.chdir(tmp_path)
 

@@ -181,8 +181,7 @@ def test_projection_ends_inside_and_keeps_what_was_inside(norm, eps, scale):
     torch.testing.assert_close(ball.project(inside, clean), inside, atol=2e-7, rtol=0)
 
 
-@pytest.mark.parametrize("scale", [1, 1000])
-def test_an_ensemble_is_attacked_as_well_when_its_outputs_saturate(base, laws, digits, scale):
+def test_an_ensemble_is_attacked_as_well_when_its_outputs_saturate(base, laws, digits):
     def robust(attack, network):
         defended = rn.RandomEnsemble(network, laws, fraction=0.01, members=4)
         test = digits.test[:60]
@@ -191,6 +190,7 @@ def test_an_ensemble_is_attacked_as_well_when_its_outputs_saturate(base, laws, d
         ).accuracy.value
 
     stock = robust("upgd", base)
-    base.fc.weight.data *= scale
-    base.fc.bias.data *= scale
+    assert 0.1 < robust("adaptive", base) <= stock + 0.02
+    base.fc.weight.data *= 1000
+    base.fc.bias.data *= 1000
     assert 0.1 < robust("adaptive", base) <= stock + 0.02

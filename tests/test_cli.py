@@ -216,8 +216,7 @@ def test_a_saved_defense_is_judged_beside_its_base(cli, base, laws):
     assert "from the served ensemble" in printed and "gain, points" in printed
 
 
-def test_fit_takes_a_users_checkpoints(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("robustnets.reports.charts.Chart.to_file", lambda *_: b"")  # other tests draw the PDFs
+def test_fit_takes_a_users_checkpoints(cli, tmp_path):
     for group, scale in (("a", 1), ("b", 3)):
         (tmp_path / group).mkdir()
         for number in range(4):

@@ -25,7 +25,7 @@ def shrinker(tmp_path_factory):
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, few_pdfs):
     with working_in(tmp_path):
         yield
 
