@@ -13,7 +13,8 @@ replication: .venv/.installed
 	for verb in fit evaluate; do \
 	  $(BIN)/robustnets $$verb experiment=cpu model=cnn $(ARGS) && \
 	  $(BIN)/robustnets $$verb experiment=cpu model=vgg16_narrow replicates.count=5 $(ARGS) && \
-	  $(BIN)/robustnets $$verb experiment=cpu model=inception_v3_narrow replicates.count=4 $(ARGS) || exit; \
+	  $(BIN)/robustnets $$verb experiment=cpu model=inception_v3_narrow replicates.count=4 \
+	    data.train_images=10000 recipe.epochs=10 $(ARGS) || exit; \
 	done
 	$(BIN)/robustnets train -m out=runs/cpu recipe=converged model.width=0.25,0.5 replicates=bootstrap replicates.count=4 $(ARGS)
 	$(BIN)/robustnets report out=runs/cpu $(ARGS)

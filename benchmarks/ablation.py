@@ -14,11 +14,11 @@ from robustnets.attacks import adaptive, choosing, descent
 CHANGES = {
     "one stand-in, not three": (choosing, {"_KEPT": 1}, ["jpeg", "resize_and_pad"]),
     "one target class": (adaptive, {"_TARGETS": 1, "_RANDOM_TARGETS": 1}, ["pgd", "converged", "resize_and_pad"]),
-    "no moves after the first of each": (adaptive, {"_MOST": 0}, ["converged", "jpeg", "tuned"]),
-    "a fooled image is worth a tenth": (adaptive, {"_WORTH": 5000}, ["jpeg", "tuned"]),
-    "no restart without evidence": (adaptive, {"_TRIFLE": 0}, ["converged"]),
+    "refine and restart only once": (adaptive, {"_MOST": 0}, ["converged", "jpeg", "tuned"]),
+    "5,000 gradients for a fooled image, not 50,000": (adaptive, {"_WORTH": 5000}, ["jpeg", "tuned"]),
+    "a trial even for a cheap restart": (adaptive, {"_TRIFLE": 0}, ["converged"]),
     "no momentum": (descent, {"_MOMENTUM": 0}, ["pgd", "converged", "jpeg"]),
-    "no leaning beyond the ball": (descent, {"_MOST_LEANING": 1, "_SHORT": 10**9}, ["tuned"]),
+    "no lazy projection": (descent, {"_MOST_LEANING": 1, "_SHORT": 10**9}, ["tuned"]),
     "all draws count alike": (descent, {"_WIDTHS": (100, 100)}, ["resize_and_pad", "tuned"]),
 }
 IMAGES = {"converged": 500, "pgd": 300}  # and 100 for the dearer ones
