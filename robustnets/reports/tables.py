@@ -171,9 +171,12 @@ def variance_table(variance: Result) -> Table:
 def threat_table(verdict: Verdict) -> Table:
     """A defense beside its base, or a network alone."""
     shown_rows: dict[str, Estimate | str] = {"clean": verdict.clean}
+    notes = {"robust": "; ".join(remarks(verdict)) or None}
     for threat, found in verdict.threats.items():
-        if found != "not asked for":
-            shown_rows[threat] = f"skipped: {found}" if isinstance(found, str) else found
+        if not isinstance(found, str):
+            shown_rows[threat] = found
+        elif found != "not asked for":
+            shown_rows[threat], notes[threat] = "skipped", found
         if threat == "graybox" and len(verdict.graybox) > 1:
             shown_rows |= {
                 f"  from the {part}" + " ensemble" * (part == "served"): found
@@ -181,7 +184,6 @@ def threat_table(verdict: Verdict) -> Table:
             }
     shown_rows["robust"] = verdict.robust
     shown_rows |= verdict.extras
-    notes = {"robust": "; ".join(remarks(verdict)) or None}
     if not verdict.undefended:
         return [{"threat": name, "accuracy": found, "notes": notes.get(name)} for name, found in shown_rows.items()]
     gains, base = verdict.difference(), verdict.base_estimates
