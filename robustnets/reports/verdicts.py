@@ -152,7 +152,7 @@ def _opening(result: Result, label: Mapping[str, str]) -> Block:
 
 def _threats(result: Result, name: str) -> Block:
     table = tables.threat_table(result.verdict)
-    shown = [_threat_row(row) for row in table if not any(str(cell).startswith("skipped") for cell in row.values())]
+    shown = [_threat_row(row) for row in table if "skipped" not in row.values()]
     skipped = [f"{in_words(threat)} ({why})" for threat, why in result.verdict.threats.items() if isinstance(why, str)]
     terms = {"Threat": "what the attacker has."} | ({"Not measured": "; ".join(skipped) + "."} if skipped else {})
     return Block(table=table, shown=shown, terms=terms, folded="Each threat", name=name)
