@@ -20,6 +20,7 @@ DEFENSES = [
     f"{TRAINED} defense.weight_noise=0.12",
     f"{TRAINED} defense.input_noise=9/255",
     f"{TRAINED} defense.shift=3 defense.mirror=true",
+    # The mildest candidate of the search `adversarial`, which found none surely within that point.
     "defense=none defense.epochs=2 defense.adversary=fgsm defense.eps=0.25/255",
     # Variants of the plain defense.
     "law.source=base",
